@@ -1,0 +1,17 @@
+//! InfiniBand identifiers and packet headers, with no state and no I/O.
+//!
+//! **Internal to softib:** any release may change this crate. Use `softib-access`.
+
+#![forbid(unsafe_code)]
+
+mod ids;
+mod opcode;
+mod packet;
+mod route;
+mod syndrome;
+
+pub use ids::{Gid, Guid, Lid, Mtu, Pkey, Psn, Qpn};
+pub use opcode::{Opcode, Operation, Position, Service};
+pub use packet::{Headers, ICRC_LEN, Packet, ParseError};
+pub use route::{GlobalRoute, Route};
+pub use syndrome::{Nak, RnrDelay, Syndrome};
