@@ -4,14 +4,20 @@ use std::fmt;
 use std::net::Ipv6Addr;
 use std::ops::{Add, AddAssign};
 
+use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
+
 const LOW_24_BITS: u32 = 0x00ff_ffff;
 
 /// A port's address within its subnet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
 pub struct Lid(pub u16);
 
 /// The permanent name of a node or a port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
 pub struct Guid(pub u64);
 
 impl fmt::Display for Guid {
@@ -22,6 +28,8 @@ impl fmt::Display for Guid {
 
 /// A port's address across subnets, in network order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {
@@ -41,6 +49,8 @@ impl fmt::Display for Gid {
 
 /// A partition key: a 15-bit partition, and a top bit for full membership.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
 pub struct Pkey(pub u16);
 
 impl Pkey {
@@ -58,6 +68,8 @@ impl Pkey {
 
 /// A 24-bit queue-pair number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
 pub struct Qpn(u32);
 
 impl Qpn {
@@ -73,6 +85,8 @@ impl Qpn {
 
 /// A 24-bit packet sequence number. It wraps, so it has distances but no total order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
 pub struct Psn(u32);
 
 impl Psn {
@@ -116,6 +130,8 @@ impl AddAssign<u32> for Psn {
 
 /// The most payload that one packet carries. The values are those of management records and verbs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(TryFromBytes, IntoBytes, Immutable)]
+#[repr(u8)]
 pub enum Mtu {
     #[default]
     B256 = 1,

@@ -1,7 +1,10 @@
 //! The one table of opcodes. Which headers follow each is derived from it.
 
+use zerocopy::{Immutable, IntoBytes, TryFromBytes};
+
 /// The transport service of a queue pair. The values are an opcode's top three bits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, TryFromBytes, IntoBytes, Immutable)]
+#[repr(u8)]
 pub enum Service {
     /// Reliable connection.
     Rc = 0,

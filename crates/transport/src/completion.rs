@@ -1,0 +1,110 @@
+//! How a request ended.
+
+use bitflags::bitflags;
+use softib_wire::{Lid, Qpn, Route};
+use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
+
+/// The values are those of `enum ibv_wc_status`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, TryFromBytes, IntoBytes, Immutable)]
+#[repr(u8)]
+pub enum Status {
+    #[default]
+    Success = 0,
+    LocalLength = 1,
+    LocalOperation = 2,
+    LocalProtection = 4,
+    Flushed = 5,
+    BadResponse = 7,
+    LocalAccess = 8,
+    RemoteInvalidRequest = 9,
+    RemoteAccess = 10,
+    RemoteOperation = 11,
+    RetryExceeded = 12,
+    RnrRetryExceeded = 13,
+}
+
+/// The values are those of `enum ibv_wc_opcode`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[repr(u8)]
+pub enum CompletionKind {
+    #[default]
+    Send = 0,
+    Write = 1,
+    Read = 2,
+    CompareSwap = 3,
+    FetchAdd = 4,
+    Receive = 128,
+    /// A receive that a write with immediate data used up.
+    ReceiveWrite = 129,
+}
+
+impl CompletionKind {
+    #[inline]
+    pub const fn is_receive(self) -> bool {
+        matches!(self, Self::Receive | Self::ReceiveWrite)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct CompletionFlags(u8);
+
+bitflags! {
+    impl CompletionFlags: u8 {
+        /// The first 40 bytes of the buffer hold a global route header.
+        const GLOBAL = 1;
+        const IMMEDIATE = 2;
+        const SOLICITED = 0x80;
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Completion {
+    pub id: u64,
+    pub length: u32,
+    pub immediate: u32,
+    pub queue_pair: Qpn,
+    pub status: Status,
+    pub kind: CompletionKind,
+    pub flags: CompletionFlags,
+
+    /// Where a received message came from.
+    pub service_level: u8,
+    pub source: Qpn,
+    pub source_lid: Lid,
+    pub pkey_index: u16,
+}
+
+impl Completion {
+    #[inline]
+    pub fn new(id: u64, queue_pair: Qpn, kind: CompletionKind, status: Status) -> Self {
+        Self { id, queue_pair, kind, status, ..Self::default() }
+    }
+
+    /// Adds what the packets of a received message said.
+    #[inline]
+    pub fn arrived(
+        mut self,
+        route: &Route,
+        source: Qpn,
+        immediate: Option<u32>,
+        solicited: bool,
+    ) -> Self {
+        self.flags.set(CompletionFlags::IMMEDIATE, immediate.is_some());
+        self.flags.set(CompletionFlags::SOLICITED, solicited);
+        Self {
+            immediate: immediate.unwrap_or(0),
+            service_level: route.service_level,
+            source_lid: route.source,
+            source,
+            ..self
+        }
+    }
+
+    /// Whether this wakes a queue that is armed for solicited completions only.
+    #[inline]
+    pub fn is_solicited(&self) -> bool {
+        self.status != Status::Success || self.flags.contains(CompletionFlags::SOLICITED)
+    }
+}

@@ -1,0 +1,69 @@
+//! What a queue pair needs from the adapter around it.
+
+use softib_wire::Pkey;
+
+use crate::{Access, Atomic, Completion, ReceiveRequest, Segment, SendRequest, pieces};
+
+/// Why memory could not be reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// The key, the range or the rights are wrong.
+    Denied,
+    /// The memory's owner has died. Its queue pairs are about to go, and say nothing more.
+    Gone,
+}
+
+/// Something that happened to a queue pair and has no completion to report it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    Established,
+    Drained,
+    InvalidRequest,
+    AccessViolation,
+}
+
+/// The queues and memory of one queue pair. No range passed to it is empty.
+pub trait Host {
+    fn next_send(&mut self) -> Option<SendRequest>;
+    fn next_receive(&mut self) -> Option<ReceiveRequest>;
+    fn complete(&mut self, completion: Completion, ticket: u32);
+    fn raise(&mut self, event: Event);
+    fn pkey(&self, port: u8, index: u16) -> Pkey;
+
+    fn permits(&self, range: Segment, needs: Access) -> bool;
+    fn read(&mut self, range: Segment, needs: Access, into: &mut [u8]) -> Result<(), Fault>;
+    /// Stores `bytes` so that the last of them become visible last.
+    fn write(&mut self, range: Segment, needs: Access, bytes: &[u8]) -> Result<(), Fault>;
+    /// Changes one word and returns what it held.
+    fn update(&mut self, word: Segment, atomic: Atomic) -> Result<u64, Fault>;
+}
+
+pub(crate) fn gather(
+    host: &mut impl Host,
+    segments: &[Segment],
+    offset: u32,
+    needs: Access,
+    mut into: &mut [u8],
+) -> Result<(), Fault> {
+    for piece in pieces(segments, offset, into.len() as u32) {
+        let (part, rest) = into.split_at_mut(piece.length as usize);
+        host.read(piece, needs, part)?;
+        into = rest;
+    }
+    Ok(())
+}
+
+pub(crate) fn scatter(
+    host: &mut impl Host,
+    segments: &[Segment],
+    offset: u32,
+    needs: Access,
+    mut bytes: &[u8],
+) -> Result<(), Fault> {
+    for piece in pieces(segments, offset, bytes.len() as u32) {
+        let (part, rest) = bytes.split_at(piece.length as usize);
+        host.write(piece, needs, part)?;
+        bytes = rest;
+    }
+    Ok(())
+}

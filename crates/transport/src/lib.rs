@@ -1,0 +1,38 @@
+//! The InfiniBand transport services RC, UC and UD as state machines.
+//!
+//! Packets and the time go in; packets, completions, events and a deadline come out. Queues and
+//! memory are reached through a [`Host`], so nothing here knows of a socket, a clock or a process.
+//!
+//! **Internal to softib:** any release may change this crate. Use `softib-access`.
+
+#![forbid(unsafe_code)]
+
+mod attributes;
+mod completion;
+mod footprint;
+mod host;
+mod queue_pair;
+mod requester;
+mod responder;
+mod transition;
+mod work;
+
+pub use attributes::{Address, AttributeMask, Attributes, State};
+pub use completion::{Completion, CompletionFlags, CompletionKind, Status};
+pub use footprint::{Footprint, Traffic};
+pub use host::{Event, Fault, Host};
+pub use queue_pair::{Dropped, Outgoing, QueuePair};
+pub use transition::TransitionError;
+pub use work::{
+    Access, Atomic, Payload, ReceiveRequest, Segment, Segments, SendFlags, SendOpcode, SendRequest,
+    SendWork, pieces, total_length,
+};
+
+/// The longest message. At the smallest MTU it spans a quarter of the sequence numbers.
+pub const MAX_MESSAGE: u32 = 1 << 30;
+
+/// The most reads and atomics that a queue pair has in progress, in each direction.
+pub const MAX_READ_DEPTH: u8 = 16;
+
+/// The value of `rnr_retry` that means "for ever".
+pub const RETRY_FOREVER: u8 = 7;

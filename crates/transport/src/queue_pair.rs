@@ -1,0 +1,245 @@
+//! A queue pair: its state, and the requester and responder that share it.
+
+use std::time::Instant;
+
+use softib_wire::{Headers, Mtu, Opcode, Packet, Psn, Qpn, Route, Service};
+
+use crate::requester::Requester;
+use crate::responder::Responder;
+use crate::{
+    Address, AttributeMask, Attributes, Event, Host, ReceiveRequest, State, TransitionError,
+    transition,
+};
+
+/// A packet, and where it is to go.
+#[derive(Debug)]
+pub struct Outgoing<'a> {
+    pub address: Address,
+    pub packet: Packet<'a>,
+}
+
+/// Why a packet was ignored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dropped {
+    /// The queue pair is not in a state to receive.
+    State,
+    /// The packet belongs to another transport service.
+    Service,
+    Pkey,
+    Qkey,
+    /// The sequence number is not one that is awaited.
+    Sequence,
+    NoReceive,
+    /// An unreliable connection does not answer a request that it refuses.
+    Refused,
+    /// The process behind the queue pair has died.
+    Gone,
+}
+
+/// What both halves of a queue pair read. Either may put it in an error state.
+#[derive(Debug)]
+pub(crate) struct Common {
+    pub number: Qpn,
+    pub service: Service,
+    pub attributes: Attributes,
+}
+
+impl Common {
+    pub fn headers(&self, host: &impl Host, opcode: Opcode, psn: Psn) -> Headers {
+        let Attributes { port, pkey_index, destination, .. } = self.attributes;
+        Headers {
+            migrated: true,
+            ..Headers::new(opcode, host.pkey(port, pkey_index), destination, psn)
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct QueuePair {
+    common: Common,
+    port_mtu: Mtu,
+    requester: Requester,
+    responder: Responder,
+}
+
+impl QueuePair {
+    /// `port_mtu` bounds datagrams, which have no path MTU of their own.
+    pub fn new(number: Qpn, service: Service, port_mtu: Mtu) -> Self {
+        let attributes = Attributes { mtu: port_mtu, ..Attributes::default() };
+        Self {
+            common: Common { number, service, attributes },
+            port_mtu,
+            requester: Requester::default(),
+            responder: Responder::default(),
+        }
+    }
+
+    pub fn number(&self) -> Qpn {
+        self.common.number
+    }
+
+    pub fn service(&self) -> Service {
+        self.common.service
+    }
+
+    pub fn state(&self) -> State {
+        self.common.attributes.state
+    }
+
+    /// The attributes, with the sequence numbers that come next.
+    pub fn attributes(&self) -> Attributes {
+        Attributes {
+            send_psn: self.requester.next_psn(),
+            receive_psn: self.responder.expected_psn(),
+            draining: self.state() == State::SendQueueDrain && !self.requester.is_idle(),
+            ..self.common.attributes
+        }
+    }
+
+    /// Checks a change without making it, and returns the state that it leads to.
+    pub fn check(&self, new: &Attributes, mask: AttributeMask) -> Result<State, TransitionError> {
+        transition::check(self.service(), &self.attributes(), new, mask)
+    }
+
+    /// Makes the whole change or none of it. Going to Reset forgets all work in progress.
+    pub fn modify(&mut self, new: &Attributes, mask: AttributeMask) -> Result<(), TransitionError> {
+        match self.check(new, mask)? {
+            State::Reset => *self = Self::new(self.number(), self.service(), self.port_mtu),
+            State::Error => self.fail(),
+            next => {
+                let attributes = &mut self.common.attributes;
+                if next != attributes.state {
+                    attributes.notify_when_drained = mask
+                        .contains(AttributeMask::EN_SQD_ASYNC_NOTIFY)
+                        && new.notify_when_drained;
+                }
+                attributes.assign(new, mask);
+                if mask.contains(AttributeMask::SQ_PSN) {
+                    self.requester = Requester::starting_at(attributes.send_psn);
+                }
+                if mask.contains(AttributeMask::RQ_PSN) {
+                    self.responder = Responder::starting_at(attributes.receive_psn);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Enters the Error state at once, leaving requests that had arrived unanswered.
+    pub fn fail(&mut self) {
+        self.common.attributes.state = State::Error;
+        self.responder.fall_silent();
+    }
+
+    /// The next request packet, with its payload in `buffer`. In an error state this flushes the
+    /// send queue instead, so call it after anything that may have changed the state.
+    pub fn next_request<'a>(
+        &mut self,
+        now: Instant,
+        host: &mut impl Host,
+        buffer: &'a mut Vec<u8>,
+    ) -> Option<Outgoing<'a>> {
+        let outgoing = match self.state() {
+            State::ReadyToSend | State::SendQueueDrain => {
+                self.requester.next_packet(&mut self.common, now, host, buffer)
+            }
+            _ => None,
+        };
+        match self.state() {
+            State::Error | State::SendQueueError => self.requester.flush(&self.common, host),
+            State::SendQueueDrain
+                if self.requester.is_idle() && self.common.attributes.notify_when_drained =>
+            {
+                self.common.attributes.notify_when_drained = false;
+                host.raise(Event::Drained);
+            }
+            _ => {}
+        }
+        outgoing
+    }
+
+    /// The next response packet, with its payload in `buffer`.
+    pub fn next_response<'a>(
+        &mut self,
+        host: &mut impl Host,
+        buffer: &'a mut Vec<u8>,
+    ) -> Option<Outgoing<'a>> {
+        self.responder.next_packet(&mut self.common, host, buffer)
+    }
+
+    pub fn has_responses(&self) -> bool {
+        self.responder.has_answers()
+    }
+
+    pub fn receive(
+        &mut self,
+        now: Instant,
+        route: &Route,
+        packet: &Packet<'_>,
+        host: &mut impl Host,
+    ) -> Result<(), Dropped> {
+        let (headers, attributes) = (&packet.headers, &self.common.attributes);
+        if !attributes.state.receives() {
+            return Err(Dropped::State);
+        }
+        if headers.opcode.service() != self.service() {
+            return Err(Dropped::Service);
+        }
+        if !host.pkey(attributes.port, attributes.pkey_index).admits(headers.pkey) {
+            return Err(Dropped::Pkey);
+        }
+        if headers.opcode.operation().is_response() {
+            self.requester.receive(&mut self.common, now, packet, host)
+        } else {
+            self.responder.receive(&mut self.common, route, packet, host)
+        }
+    }
+
+    /// When [`QueuePair::expire`] next has something to do.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.requester.deadline().filter(|_| self.state().receives())
+    }
+
+    pub fn expire(&mut self, now: Instant, host: &mut impl Host) {
+        if self.deadline().is_some_and(|deadline| deadline <= now) {
+            self.requester.expire(&mut self.common, host);
+        }
+    }
+
+    /// In the Error state, flushes the receive in progress and all that the host still offers.
+    pub fn flush_receives(&mut self, host: &mut impl Host) {
+        if self.state() == State::Error {
+            self.responder.flush(&self.common, host);
+        }
+    }
+
+    /// Whether every request taken from the host has ended.
+    pub fn is_requester_idle(&self) -> bool {
+        self.requester.is_idle()
+    }
+
+    /// Whether a new message would meet nothing left over from earlier ones, and raise no event.
+    pub fn is_responder_idle(&self) -> bool {
+        self.state().receives() && self.responder.is_idle(&self.common)
+    }
+
+    /// Accounts for requests that were carried out without packets, while the requester was idle.
+    pub fn skip_sent(&mut self, sequence_numbers: u32) {
+        self.requester.skip(sequence_numbers);
+    }
+
+    /// Accounts for messages that arrived without packets.
+    pub fn skip_received(&mut self, sequence_numbers: u32, messages: u32) {
+        self.responder.skip(sequence_numbers, messages);
+    }
+
+    /// Takes over a receive that someone else claimed and did not fill. It is the next one used.
+    pub fn hold(&mut self, receive: ReceiveRequest) {
+        self.responder.hold(receive);
+    }
+
+    /// The tickets of the receives that were taken from the host and have not completed.
+    pub fn held_tickets(&self) -> impl Iterator<Item = u32> {
+        self.responder.held_tickets()
+    }
+}

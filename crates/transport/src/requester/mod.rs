@@ -1,0 +1,278 @@
+//! The half of a queue pair that turns send requests into packets.
+
+mod response;
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use softib_wire::{Opcode, Operation, Packet, Position, Psn, Qpn, Service};
+
+use crate::host::gather;
+use crate::queue_pair::Common;
+use crate::{
+    Access, Atomic, Completion, Host, MAX_MESSAGE, Outgoing, Payload, SendFlags, SendRequest,
+    State, Status, pieces, total_length,
+};
+
+/// The most sequence numbers that may be unacknowledged when a packet is sent.
+const WINDOW: u32 = 128;
+
+/// A long message asks for an acknowledgement this often, which keeps the window open.
+pub(crate) const ACK_INTERVAL: u32 = 32;
+
+/// A request that has been taken from the send queue and has not ended.
+#[derive(Debug)]
+struct Flight {
+    request: SendRequest,
+    length: u32,
+    first: Psn,
+    /// The sequence numbers that it takes: for a read, those of the response.
+    span: u32,
+    /// A local error. It is reported once all earlier requests have ended.
+    failure: Option<Status>,
+}
+
+impl Flight {
+    fn operation(&self) -> Operation {
+        self.request.work.opcode.operation()
+    }
+
+    fn end(&self) -> Psn {
+        self.first + self.span
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Timer {
+    Acknowledgement(Instant),
+    ReceiverNotReady(Instant),
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Requester {
+    flights: VecDeque<Flight>,
+    /// The oldest sequence number that is not acknowledged.
+    unacknowledged: Psn,
+    /// The sequence number to send next, and the flight that it lies in. A retry moves both back.
+    cursor: Psn,
+    cursor_flight: usize,
+    /// One past the highest sequence number sent.
+    frontier: Psn,
+    timer: Option<Timer>,
+    /// Retries since the last progress.
+    retries: u8,
+    rnr_retries: u8,
+    /// A retry is under way, so further signs of the same loss are ignored.
+    recovering: bool,
+}
+
+impl Requester {
+    pub fn starting_at(psn: Psn) -> Self {
+        Self { unacknowledged: psn, cursor: psn, frontier: psn, ..Self::default() }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.flights.is_empty()
+    }
+
+    pub fn next_psn(&self) -> Psn {
+        self.frontier
+    }
+
+    pub fn skip(&mut self, sequence_numbers: u32) {
+        self.unacknowledged += sequence_numbers;
+        self.cursor += sequence_numbers;
+        self.frontier += sequence_numbers;
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.timer.map(|(Timer::Acknowledgement(at) | Timer::ReceiverNotReady(at))| at)
+    }
+
+    pub fn next_packet<'a>(
+        &mut self,
+        common: &mut Common,
+        now: Instant,
+        host: &mut impl Host,
+        buffer: &'a mut Vec<u8>,
+    ) -> Option<Outgoing<'a>> {
+        if matches!(self.timer, Some(Timer::ReceiverNotReady(_)))
+            || self.cursor.since(self.unacknowledged) >= WINDOW
+        {
+            return None;
+        }
+        if self.cursor_flight == self.flights.len() {
+            if common.attributes.state != State::ReadyToSend {
+                return None;
+            }
+            let request = host.next_send()?;
+            self.flights.push_back(admit(common, host, request, self.cursor));
+        }
+        if self.must_wait(common) {
+            return None;
+        }
+
+        let flight = &mut self.flights[self.cursor_flight];
+        let built = match flight.failure {
+            Some(status) => Err(status),
+            None => build(common, host, flight, self.cursor, buffer),
+        };
+        let outgoing = match built {
+            Ok(outgoing) => outgoing,
+            Err(status) => {
+                flight.failure = Some(status);
+                if self.cursor_flight == 0 {
+                    self.fail(common, host, status);
+                }
+                return None;
+            }
+        };
+
+        self.cursor = if flight.operation().fetches() { flight.end() } else { self.cursor + 1 };
+        if self.cursor == flight.end() {
+            self.cursor_flight += 1;
+        }
+        if self.frontier.is_before(self.cursor) {
+            self.frontier = self.cursor;
+        }
+        if common.service != Service::Rc {
+            self.acknowledge_before(self.cursor, common, now, host);
+        } else if self.timer.is_none() {
+            self.restart_timer(common, now);
+        }
+        Some(outgoing)
+    }
+
+    /// Whether a fence or the read depth holds back the flight at the cursor.
+    fn must_wait(&self, common: &Common) -> bool {
+        let flight = &self.flights[self.cursor_flight];
+        let limit = if flight.request.work.flags.contains(SendFlags::FENCE) {
+            1
+        } else if flight.operation().fetches() {
+            // Adapters store the depth as a power of two, so zero acts as one.
+            common.attributes.initiator_depth.max(1).into()
+        } else {
+            return false;
+        };
+        let earlier = self.flights.range(..self.cursor_flight);
+        earlier.filter(|flight| flight.operation().fetches()).count() >= limit
+    }
+
+    fn restart_timer(&mut self, common: &Common, now: Instant) {
+        let timeout =
+            common.attributes.ack_timeout().filter(|_| self.cursor != self.unacknowledged);
+        self.timer = timeout.map(|timeout| Timer::Acknowledgement(now + timeout));
+    }
+
+    /// Ends the oldest flight with an error, which stops the send queue.
+    fn fail(&mut self, common: &mut Common, host: &mut impl Host, status: Status) {
+        if let Some(flight) = self.flights.pop_front() {
+            report(common, host, &flight.request, status, 0);
+        }
+        common.attributes.state =
+            if common.service == Service::Rc { State::Error } else { State::SendQueueError };
+    }
+
+    pub fn flush(&mut self, common: &Common, host: &mut impl Host) {
+        for flight in self.flights.drain(..) {
+            report(common, host, &flight.request, Status::Flushed, 0);
+        }
+        while let Some(request) = host.next_send() {
+            report(common, host, &request, Status::Flushed, 0);
+        }
+        *self = Self::starting_at(self.frontier);
+    }
+}
+
+fn report(
+    common: &Common,
+    host: &mut impl Host,
+    request: &SendRequest,
+    status: Status,
+    length: u32,
+) {
+    let work = &request.work;
+    if status != Status::Success || work.flags.contains(SendFlags::SIGNALED) {
+        let completion =
+            Completion::new(work.id, common.number, work.opcode.completion_kind(), status);
+        host.complete(Completion { length, ..completion }, request.ticket);
+    }
+}
+
+/// Gives a request its sequence numbers, or the error that it will end with.
+fn admit(common: &Common, host: &impl Host, request: SendRequest, first: Psn) -> Flight {
+    let checked = checked_length(common, host, &request);
+    let length = checked.unwrap_or(0);
+    let span = common.attributes.mtu.packets(length);
+    Flight { request, length, first, span, failure: checked.err() }
+}
+
+fn checked_length(common: &Common, host: &impl Host, request: &SendRequest) -> Result<u32, Status> {
+    let operation = request.work.opcode.operation();
+    let (length, segments) = match &request.payload {
+        _ if !common.service.offers(operation) => return Err(Status::LocalOperation),
+        Payload::Segments(segments) => (total_length(segments), &segments[..]),
+        Payload::Inline(bytes) if !operation.fetches() => (bytes.len() as u64, &[][..]),
+        Payload::Inline(_) | Payload::Malformed => return Err(Status::LocalOperation),
+    };
+    let limit = match common.service {
+        Service::Ud => common.attributes.mtu.bytes(),
+        _ => MAX_MESSAGE,
+    };
+    if length > limit.into() || (operation.is_atomic() && length != Atomic::LEN.into()) {
+        return Err(Status::LocalLength);
+    }
+    // The buffers of a read or an atomic are first looked at when its response arrives.
+    let readable = |piece| host.permits(piece, Access::empty());
+    if !operation.fetches() && !pieces(segments, 0, length as u32).all(readable) {
+        return Err(Status::LocalProtection);
+    }
+    Ok(length as u32)
+}
+
+/// The packet of `flight` that has sequence number `psn`. A read that is retried part of the way
+/// through asks only for the rest.
+fn build<'a>(
+    common: &Common,
+    host: &mut impl Host,
+    flight: &Flight,
+    psn: Psn,
+    buffer: &'a mut Vec<u8>,
+) -> Result<Outgoing<'a>, Status> {
+    let (work, operation) = (&flight.request.work, flight.operation());
+    let (index, mtu) = (psn.since(flight.first), common.attributes.mtu.bytes());
+    let (offset, fetches) = (index * mtu, operation.fetches());
+    let position = if fetches { Position::Only } else { Position::of(index, flight.span) };
+
+    buffer.resize(if fetches { 0 } else { mtu.min(flight.length - offset) as usize }, 0);
+    match &flight.request.payload {
+        Payload::Segments(segments) => gather(host, segments, offset, Access::empty(), buffer)
+            .map_err(|_| Status::LocalProtection)?,
+        Payload::Inline(bytes) => {
+            let length = buffer.len();
+            buffer.copy_from_slice(&bytes[offset as usize..][..length]);
+        }
+        Payload::Malformed => return Err(Status::LocalOperation),
+    }
+
+    let immediate = position.ends() && work.opcode.has_immediate();
+    let opcode = Opcode::new(common.service, operation, position, immediate)
+        .ok_or(Status::LocalOperation)?;
+    let mut headers = common.headers(host, opcode, psn);
+    headers.solicited =
+        position.ends() && work.opcode.takes_receive() && work.flags.contains(SendFlags::SOLICITED);
+    headers.ack_requested = common.service == Service::Rc
+        && (position.ends() || (index + 1).is_multiple_of(ACK_INTERVAL));
+    let remote = work.remote(flight.length).part(offset, flight.length - offset);
+    (headers.address, headers.rkey, headers.length) = (remote.address, remote.key, remote.length);
+    (headers.compare, headers.swap_or_add) = (work.compare, work.swap_or_add);
+    headers.immediate = work.immediate;
+
+    let mut address = common.attributes.address;
+    if common.service == Service::Ud {
+        address = work.address;
+        headers.destination = Qpn::new(work.destination.get());
+        (headers.qkey, headers.source) = (work.qkey_or(common.attributes.qkey), common.number);
+    }
+    Ok(Outgoing { address, packet: Packet { headers, payload: buffer } })
+}

@@ -1,0 +1,158 @@
+//! What a requester does when a response arrives, or fails to.
+
+use std::time::Instant;
+
+use softib_wire::{Nak, Operation, Packet, Psn, RnrDelay, Syndrome};
+
+use super::{Requester, Timer, report};
+use crate::host::scatter;
+use crate::queue_pair::Common;
+use crate::{Access, Dropped, Host, Payload, RETRY_FOREVER, Status};
+
+impl Requester {
+    pub fn receive(
+        &mut self,
+        common: &mut Common,
+        now: Instant,
+        packet: &Packet<'_>,
+        host: &mut impl Host,
+    ) -> Result<(), Dropped> {
+        let headers = &packet.headers;
+        if headers.psn.since(self.unacknowledged) >= self.frontier.since(self.unacknowledged) {
+            return Err(Dropped::Sequence);
+        }
+        let bare = headers.opcode.operation() == Operation::Acknowledge;
+        let accepted = bare && matches!(headers.syndrome, Syndrome::Ack { .. });
+
+        // Any response vouches for all that was sent before it.
+        let vouched = if accepted { headers.psn + 1 } else { headers.psn };
+        self.acknowledge_before(vouched, common, now, host);
+        if self.unacknowledged != vouched {
+            // It overtook the answer to a read or an atomic, which is therefore lost.
+            self.recover(common, host);
+            return Ok(());
+        }
+
+        match headers.syndrome {
+            _ if !bare => match self.store_answer(common, packet, host) {
+                Ok(()) => self.advance(headers.psn + 1, common, now, host),
+                Err(status) => self.fail(common, host, status),
+            },
+            Syndrome::Ack { .. } => {}
+            Syndrome::ReceiverNotReady(delay) => self.back_off(common, now, host, delay),
+            Syndrome::Nak(Nak::Sequence) => self.recover(common, host),
+            Syndrome::Nak(Nak::InvalidRequest) => {
+                self.fail(common, host, Status::RemoteInvalidRequest);
+            }
+            Syndrome::Nak(Nak::RemoteAccess) => self.fail(common, host, Status::RemoteAccess),
+            Syndrome::Nak(Nak::RemoteOperation) => self.fail(common, host, Status::RemoteOperation),
+        }
+        Ok(())
+    }
+
+    pub fn expire(&mut self, common: &mut Common, host: &mut impl Host) {
+        if let Some(Timer::Acknowledgement(_)) = self.timer.take() {
+            self.retry(common, host);
+        }
+    }
+
+    /// Takes the packets before `psn` as delivered, up to the first that needs data in answer.
+    pub(super) fn acknowledge_before(
+        &mut self,
+        psn: Psn,
+        common: &Common,
+        now: Instant,
+        host: &mut impl Host,
+    ) {
+        while self.unacknowledged != psn
+            && let Some(flight) = self.flights.front()
+            && !flight.operation().fetches()
+        {
+            let reached = if psn.is_before(flight.end()) { psn } else { flight.end() };
+            self.advance(reached, common, now, host);
+        }
+    }
+
+    /// Records progress within the oldest flight, and completes it if `reached` is its end.
+    fn advance(&mut self, reached: Psn, common: &Common, now: Instant, host: &mut impl Host) {
+        self.unacknowledged = reached;
+        if self.cursor.is_before(reached) {
+            self.cursor = reached;
+        }
+        if let Some(flight) = self.flights.pop_front_if(|flight| flight.end() == reached) {
+            self.cursor_flight = self.cursor_flight.saturating_sub(1);
+            report(common, host, &flight.request, Status::Success, flight.length);
+        }
+        (self.retries, self.rnr_retries, self.recovering) = (0, 0, false);
+        self.restart_timer(common, now);
+    }
+
+    /// Puts the data of a response into the buffers of the oldest flight.
+    fn store_answer(
+        &self,
+        common: &Common,
+        packet: &Packet<'_>,
+        host: &mut impl Host,
+    ) -> Result<(), Status> {
+        let (headers, flight) = (&packet.headers, self.flights.front().ok_or(Status::BadResponse)?);
+        let (index, mtu) = (headers.psn.since(flight.first), common.attributes.mtu.bytes());
+        let original = headers.original.to_ne_bytes();
+        let bytes = match (flight.operation(), headers.opcode.operation()) {
+            (Operation::Read, Operation::ReadResponse) => packet.payload,
+            (asked, Operation::AtomicAcknowledge) if asked.is_atomic() => &original,
+            _ => return Err(Status::BadResponse),
+        };
+        let Payload::Segments(segments) = &flight.request.payload else {
+            return Err(Status::LocalOperation);
+        };
+        if bytes.len() != mtu.min(flight.length - index * mtu) as usize
+            || headers.opcode.position().ends() != (index + 1 == flight.span)
+        {
+            return Err(Status::BadResponse);
+        }
+        scatter(host, segments, index * mtu, Access::LOCAL_WRITE, bytes)
+            .map_err(|_| Status::LocalProtection)
+    }
+
+    fn rewind(&mut self) {
+        (self.cursor, self.cursor_flight, self.timer) = (self.unacknowledged, 0, None);
+        self.recovering = true;
+    }
+
+    /// Retries on the first sign of a loss. Every packet after a lost one gives the same sign.
+    fn recover(&mut self, common: &mut Common, host: &mut impl Host) {
+        if !self.recovering {
+            self.retry(common, host);
+        }
+    }
+
+    fn retry(&mut self, common: &mut Common, host: &mut impl Host) {
+        if self.retries >= common.attributes.retry_count {
+            return self.fail(common, host, Status::RetryExceeded);
+        }
+        self.retries += 1;
+        self.rewind();
+    }
+
+    fn back_off(
+        &mut self,
+        common: &mut Common,
+        now: Instant,
+        host: &mut impl Host,
+        delay: RnrDelay,
+    ) {
+        if matches!(self.timer, Some(Timer::ReceiverNotReady(_))) {
+            return;
+        }
+        if common.attributes.rnr_retry != RETRY_FOREVER {
+            if self.rnr_retries >= common.attributes.rnr_retry {
+                return self.fail(common, host, Status::RnrRetryExceeded);
+            }
+            self.rnr_retries += 1;
+        }
+        // The responder is evidently there, so earlier timeouts no longer count against it.
+        self.retries = 0;
+        self.rewind();
+        self.timer = Some(Timer::ReceiverNotReady(now + delay.duration()));
+    }
+}

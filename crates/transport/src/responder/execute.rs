@@ -1,0 +1,209 @@
+//! Checks a request packet that has arrived in order, and carries it out.
+
+use softib_wire::{GlobalRoute, Operation, Packet, Position, Route, Service};
+
+use super::Responder;
+use crate::host::scatter;
+use crate::queue_pair::Common;
+use crate::{
+    Access, Atomic, Completion, CompletionFlags, CompletionKind, Fault, Host, MAX_MESSAGE,
+    ReceiveRequest, Segment, Status, total_length,
+};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Inbound {
+    Send { received: u32 },
+    Write { range: Segment, received: u32 },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Refusal {
+    /// Out of place, of the wrong length, or not enabled on this queue pair.
+    Invalid,
+    /// The key does not grant this.
+    Access,
+    NoReceive,
+    /// The receive in use ends with this error.
+    Receive(Status),
+    Gone,
+}
+
+impl Refusal {
+    /// Makes a denied access into this refusal.
+    fn unless_gone(self, fault: Fault) -> Self {
+        match fault {
+            Fault::Denied => self,
+            Fault::Gone => Self::Gone,
+        }
+    }
+}
+
+pub(super) fn is_offered(common: &Common, operation: Operation) -> bool {
+    common.attributes.offered().contains(Access::needed_for(operation))
+}
+
+fn require(condition: bool, refusal: Refusal) -> Result<(), Refusal> {
+    if condition { Ok(()) } else { Err(refusal) }
+}
+
+impl Responder {
+    /// Nothing changes unless this succeeds, except that a receive may have been taken.
+    pub(super) fn execute(
+        &mut self,
+        common: &Common,
+        route: &Route,
+        packet: &Packet<'_>,
+        host: &mut impl Host,
+    ) -> Result<(), Refusal> {
+        let headers = &packet.headers;
+        let (operation, position) = (headers.opcode.operation(), headers.opcode.position());
+        let (size, mtu) = (packet.payload.len(), common.attributes.mtu.bytes() as usize);
+        let range = Segment { address: headers.address, length: headers.length, key: headers.rkey };
+        let sized = match position {
+            Position::First | Position::Middle => size == mtu,
+            Position::Last => (1..=mtu).contains(&size),
+            Position::Only => size <= mtu,
+        };
+        require(sized && is_offered(common, operation), Refusal::Invalid)?;
+
+        let mut span = 1;
+        match (operation, position.starts(), self.inbound) {
+            (Operation::Send, true, None) => self.send(common, route, packet, 0, host)?,
+            (Operation::Send, false, Some(Inbound::Send { received })) => {
+                self.send(common, route, packet, received, host)?;
+            }
+            (Operation::Write, true, None) => self.write(common, route, packet, range, 0, host)?,
+            (Operation::Write, false, Some(Inbound::Write { range, received })) => {
+                self.write(common, route, packet, range, received, host)?;
+            }
+            (Operation::Read, true, None) => {
+                require(range.length <= MAX_MESSAGE && self.has_depth(common), Refusal::Invalid)?;
+                require(grants(host, range, Access::REMOTE_READ), Refusal::Access)?;
+                span = common.attributes.mtu.packets(range.length);
+                self.answers.read(headers.psn, range, span, self.messages.wrapping_add(1));
+            }
+            (Operation::CompareSwap | Operation::FetchAdd, true, None) => {
+                let aligned = range.address.is_multiple_of(Atomic::LEN.into());
+                require(aligned && self.has_depth(common), Refusal::Invalid)?;
+                let atomic = Atomic::new(operation, headers.compare, headers.swap_or_add);
+                let original = host
+                    .update(range.part(0, Atomic::LEN), atomic)
+                    .map_err(|fault| Refusal::Access.unless_gone(fault))?;
+                self.answers.atomic(headers.psn, original, self.messages.wrapping_add(1));
+            }
+            _ => return Err(Refusal::Invalid),
+        }
+        self.expected += span;
+        if position.ends() {
+            self.inbound = None;
+            self.messages = self.messages.wrapping_add(1);
+        }
+        Ok(())
+    }
+
+    fn has_depth(&self, common: &Common) -> bool {
+        self.answers.fetches_in_progress() < common.attributes.responder_depth.into()
+    }
+
+    fn current_receive(&mut self, host: &mut impl Host) -> Result<&ReceiveRequest, Refusal> {
+        if self.held.is_empty() {
+            self.held.extend(host.next_receive());
+        }
+        self.held.front().ok_or(Refusal::NoReceive)
+    }
+
+    fn send(
+        &mut self,
+        common: &Common,
+        route: &Route,
+        packet: &Packet<'_>,
+        received: u32,
+        host: &mut impl Host,
+    ) -> Result<(), Refusal> {
+        // A datagram leaves room for a global route header, whether or not it has one.
+        let datagram = common.service == Service::Ud;
+        let offset = if datagram { GlobalRoute::LEN as u32 } else { received };
+        let received = offset + packet.payload.len() as u32;
+
+        let segments = &self.current_receive(host)?.segments;
+        let room = total_length(segments).min(MAX_MESSAGE.into());
+        require(u64::from(received) <= room, Refusal::Receive(Status::LocalLength))?;
+        let mut store = |offset, bytes: &[u8]| {
+            scatter(host, segments, offset, Access::LOCAL_WRITE, bytes)
+                .map_err(|fault| Refusal::Receive(Status::LocalProtection).unless_gone(fault))
+        };
+        if let Some(global) = route.global.filter(|_| datagram) {
+            store(0, &global.encode(packet.encoded_len()))?;
+        }
+        store(offset, packet.payload)?;
+
+        self.inbound = Some(Inbound::Send { received });
+        if packet.headers.opcode.position().ends() {
+            self.complete_receive(common, route, packet, CompletionKind::Receive, received, host);
+        }
+        Ok(())
+    }
+
+    fn write(
+        &mut self,
+        common: &Common,
+        route: &Route,
+        packet: &Packet<'_>,
+        range: Segment,
+        offset: u32,
+        host: &mut impl Host,
+    ) -> Result<(), Refusal> {
+        let opcode = packet.headers.opcode;
+        let received = offset + packet.payload.len() as u32;
+        let fits = if opcode.position().ends() {
+            received == range.length
+        } else {
+            received < range.length
+        };
+        require(fits && range.length <= MAX_MESSAGE, Refusal::Invalid)?;
+
+        let mut denied = Refusal::Access;
+        if opcode.has_immediate() {
+            self.current_receive(host)?;
+            if common.service == Service::Rc {
+                denied = Refusal::Receive(Status::LocalAccess);
+            }
+        }
+        require(offset > 0 || grants(host, range, Access::REMOTE_WRITE), denied)?;
+        scatter(host, &[range], offset, Access::REMOTE_WRITE, packet.payload)
+            .map_err(|fault| denied.unless_gone(fault))?;
+
+        self.inbound = Some(Inbound::Write { range, received });
+        if opcode.has_immediate() {
+            let kind = CompletionKind::ReceiveWrite;
+            self.complete_receive(common, route, packet, kind, received, host);
+        }
+        Ok(())
+    }
+
+    fn complete_receive(
+        &mut self,
+        common: &Common,
+        route: &Route,
+        last: &Packet<'_>,
+        kind: CompletionKind,
+        length: u32,
+        host: &mut impl Host,
+    ) {
+        let Some(receive) = self.held.pop_front() else { return };
+        let (headers, datagram) = (&last.headers, common.service == Service::Ud);
+        let source = if datagram { headers.source } else { common.attributes.destination };
+        let immediate = headers.opcode.has_immediate().then_some(headers.immediate);
+        let mut completion = Completion::new(receive.id, common.number, kind, Status::Success)
+            .arrived(route, source, immediate, headers.solicited);
+        completion.length = length;
+        completion.pkey_index = common.attributes.pkey_index;
+        completion.flags.set(CompletionFlags::GLOBAL, datagram && route.global.is_some());
+        host.complete(completion, receive.ticket);
+    }
+}
+
+/// An empty transfer touches no memory, so its key and address are not looked at.
+fn grants(host: &impl Host, range: Segment, needs: Access) -> bool {
+    range.length == 0 || host.permits(range, needs)
+}

@@ -1,0 +1,227 @@
+//! What a program asks of a queue pair.
+
+use bitflags::bitflags;
+use smallvec::SmallVec;
+use softib_wire::{Operation, Qpn};
+use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
+
+use crate::{Address, CompletionKind};
+
+/// What a region or a queue pair allows. Reading one's own memory needs no right.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct Access(u32);
+
+bitflags! {
+    impl Access: u32 {
+        const LOCAL_WRITE = 1;
+        const REMOTE_WRITE = 2;
+        const REMOTE_READ = 4;
+        const REMOTE_ATOMIC = 8;
+    }
+}
+
+impl Access {
+    /// The right that a request needs of both the queue pair and the region that it targets.
+    #[inline]
+    pub const fn needed_for(operation: Operation) -> Self {
+        match operation {
+            Operation::Write => Self::REMOTE_WRITE,
+            Operation::Read => Self::REMOTE_READ,
+            Operation::CompareSwap | Operation::FetchAdd => Self::REMOTE_ATOMIC,
+            _ => Self::empty(),
+        }
+    }
+}
+
+/// A run of bytes in a region. Laid out as `struct ibv_sge`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Segment {
+    pub address: u64,
+    pub length: u32,
+    pub key: u32,
+}
+
+impl Segment {
+    /// The `length` bytes that start `offset` bytes in.
+    #[inline]
+    pub const fn part(self, offset: u32, length: u32) -> Self {
+        Self { address: self.address.wrapping_add(offset as u64), length, key: self.key }
+    }
+}
+
+pub type Segments = SmallVec<[Segment; 2]>;
+
+#[inline]
+pub fn total_length(segments: &[Segment]) -> u64 {
+    segments.iter().map(|segment| u64::from(segment.length)).sum()
+}
+
+/// The parts of `segments` that hold `length` bytes of a message from `offset` on. None is empty,
+/// which is why the key of an empty segment is never checked.
+#[inline]
+pub fn pieces(
+    segments: &[Segment],
+    mut offset: u32,
+    mut length: u32,
+) -> impl Iterator<Item = Segment> + Clone {
+    segments.iter().filter_map(move |segment| {
+        let skipped = offset.min(segment.length);
+        let taken = length.min(segment.length - skipped);
+        offset -= skipped;
+        length -= taken;
+        (taken > 0).then(|| segment.part(skipped, taken))
+    })
+}
+
+/// The values are those of `enum ibv_wr_opcode`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[repr(u8)]
+pub enum SendOpcode {
+    Write = 0,
+    WriteWithImmediate = 1,
+    #[default]
+    Send = 2,
+    SendWithImmediate = 3,
+    Read = 4,
+    CompareSwap = 5,
+    FetchAdd = 6,
+}
+
+impl SendOpcode {
+    #[inline]
+    pub const fn operation(self) -> Operation {
+        match self {
+            Self::Write | Self::WriteWithImmediate => Operation::Write,
+            Self::Send | Self::SendWithImmediate => Operation::Send,
+            Self::Read => Operation::Read,
+            Self::CompareSwap => Operation::CompareSwap,
+            Self::FetchAdd => Operation::FetchAdd,
+        }
+    }
+
+    #[inline]
+    pub const fn has_immediate(self) -> bool {
+        matches!(self, Self::WriteWithImmediate | Self::SendWithImmediate)
+    }
+
+    /// Whether the message uses up a receive at its target.
+    #[inline]
+    pub const fn takes_receive(self) -> bool {
+        matches!(self, Self::Send | Self::SendWithImmediate | Self::WriteWithImmediate)
+    }
+
+    #[inline]
+    pub const fn completion_kind(self) -> CompletionKind {
+        match self {
+            Self::Write | Self::WriteWithImmediate => CompletionKind::Write,
+            Self::Send | Self::SendWithImmediate => CompletionKind::Send,
+            Self::Read => CompletionKind::Read,
+            Self::CompareSwap => CompletionKind::CompareSwap,
+            Self::FetchAdd => CompletionKind::FetchAdd,
+        }
+    }
+}
+
+/// The values are those of `enum ibv_send_flags`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct SendFlags(u8);
+
+bitflags! {
+    impl SendFlags: u8 {
+        const FENCE = 1;
+        const SIGNALED = 2;
+        const SOLICITED = 4;
+        const INLINE = 8;
+    }
+}
+
+/// A send request, less its local bytes.
+#[derive(Clone, Copy, Debug, Default, TryFromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct SendWork {
+    pub id: u64,
+    pub opcode: SendOpcode,
+    pub flags: SendFlags,
+    pub padding: [u8; 6],
+    pub immediate: u32,
+
+    /// Reads, writes and atomics.
+    pub remote_key: u32,
+    pub remote_address: u64,
+    pub compare: u64,
+    pub swap_or_add: u64,
+
+    /// Datagrams.
+    pub destination: Qpn,
+    pub qkey: u32,
+    pub address: Address,
+}
+
+impl SendWork {
+    #[inline]
+    pub const fn remote(&self, length: u32) -> Segment {
+        Segment { address: self.remote_address, length, key: self.remote_key }
+    }
+
+    /// The Q_Key that goes on the wire. One with its top bit set stands for the queue pair's own.
+    #[inline]
+    pub const fn qkey_or(&self, own: u32) -> u32 {
+        if self.qkey >> 31 == 1 { own } else { self.qkey }
+    }
+}
+
+/// A change to one 64-bit word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atomic {
+    CompareSwap { compare: u64, swap: u64 },
+    FetchAdd(u64),
+}
+
+impl Atomic {
+    pub const LEN: u32 = 8;
+
+    #[inline]
+    pub const fn new(operation: Operation, compare: u64, swap_or_add: u64) -> Self {
+        match operation {
+            Operation::CompareSwap => Self::CompareSwap { compare, swap: swap_or_add },
+            _ => Self::FetchAdd(swap_or_add),
+        }
+    }
+
+    /// The value to store in place of `original`, if any.
+    #[inline]
+    pub const fn apply(self, original: u64) -> Option<u64> {
+        match self {
+            Self::CompareSwap { compare, swap } if compare == original => Some(swap),
+            Self::CompareSwap { .. } => None,
+            Self::FetchAdd(addend) => Some(original.wrapping_add(addend)),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Payload {
+    Segments(Segments),
+    Inline(Vec<u8>),
+    /// The queue entry made no sense.
+    Malformed,
+}
+
+#[derive(Clone, Debug)]
+pub struct SendRequest {
+    pub work: SendWork,
+    pub payload: Payload,
+    /// The host's name for the queue entry. It comes back with the completion.
+    pub ticket: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct ReceiveRequest {
+    pub id: u64,
+    pub segments: Segments,
+    /// The host's name for the queue entry. It comes back with the completion.
+    pub ticket: u32,
+}

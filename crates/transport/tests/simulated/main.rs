@@ -1,0 +1,7 @@
+//! Two queue pairs joined by a simulated link, under virtual time.
+
+mod errors;
+mod link;
+mod lossy;
+mod memory_host;
+mod rules;
