@@ -289,19 +289,27 @@ static void check_unanswered(struct end *a, struct end *b) {
 }
 
 BUFFER_CASE(peer_in_error_exceeds_the_retries) {
-    PAIR(a, b, .timeout = SHORT_TIMEOUT);
+    PAIR(a, b, IMPATIENT);
     set_state(b, IBV_QPS_ERR);
     check_unanswered(a, b);
 }
 
+CASE(retry_cnt_7_is_finite_unlike_rnr_retry_7) {
+    PAIR(a, b, .timeout = SHORT_TIMEOUT, .retry_cnt = 7);
+    set_state(b, IBV_QPS_ERR);
+    double start = now();
+    check_unanswered(a, b);
+    CHECK_GE((now() - start) * 1e6, 8 * (4 << SHORT_TIMEOUT));
+}
+
 BUFFER_CASE(peer_in_reset_exceeds_the_retries) {
-    PAIR(a, b, .timeout = SHORT_TIMEOUT);
+    PAIR(a, b, IMPATIENT);
     set_state(b, IBV_QPS_RESET);
     check_unanswered(a, b);
 }
 
 BUFFER_CASE(destroyed_peer_exceeds_the_retries) {
-    PAIR(a, b, .timeout = SHORT_TIMEOUT);
+    PAIR(a, b, IMPATIENT);
     OK(ibv_destroy_qp(b->qp));
     check_unanswered(a, b);
 }

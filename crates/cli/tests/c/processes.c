@@ -3,7 +3,7 @@
 
 /* Large enough that a kill usually finds its victim in the middle of a copy. */
 #define MESSAGE (256 * KIB)
-#define MORTAL .size = MESSAGE, .timeout = SHORT_TIMEOUT
+#define MORTAL .size = MESSAGE, IMPATIENT
 
 static atomic_bool killed;
 

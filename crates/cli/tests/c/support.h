@@ -184,8 +184,9 @@ struct options {
                       .timeout = 18, .retry_cnt = 7, .rnr_retry = 7, .min_rnr_timer = 12,          \
                       .rd_atomic = 4, .dest_rd_atomic = 4, __VA_ARGS__})
 
-/* Eight tries of 17 ms, for cases that wait for the retries to run out. */
+/* 17 ms, and seven tries of it, for cases that wait for the retries to run out. */
 #define SHORT_TIMEOUT 12
+#define IMPATIENT .timeout = SHORT_TIMEOUT, .retry_cnt = 6
 
 /* What one end tells the other. */
 struct address {
