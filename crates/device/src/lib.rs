@@ -1,0 +1,16 @@
+//! The contract between the library in a program and the fabric daemon: commands, the layouts of
+//! shared queues, the key table, and the ways into another process's memory.
+//!
+//! Whatever lies in shared memory may be changed by another process at any moment, and that
+//! process may be killed at any instruction. So every index is masked or checked, every record is
+//! copied once before it is looked at, and no lock is shared.
+//!
+//! **Internal to softib:** any release may change this crate. Use `softib-access`.
+
+mod error;
+pub mod limits;
+pub mod memory;
+pub mod protocol;
+pub mod shared;
+
+pub use error::{Errno, Error, Result};

@@ -1,0 +1,26 @@
+//! What one adapter offers. The device attributes state these, and the daemon enforces them.
+
+pub use softib_transport::{MAX_MESSAGE, MAX_READ_DEPTH};
+
+use crate::{Error, Result};
+
+pub const MAX_DOMAINS: u32 = 1 << 16;
+pub const MAX_REGIONS: u32 = 1 << 19;
+pub const MAX_REGION_SIZE: u64 = 1 << 40;
+pub const MAX_ADDRESS_HANDLES: u32 = 1 << 20;
+pub const MAX_QUEUE_PAIRS: u32 = 1 << 16;
+pub const MAX_SHARED_RECEIVE_QUEUES: u32 = 1 << 16;
+pub const MAX_COMPLETION_QUEUES: u32 = 1 << 16;
+pub const MAX_COMPLETIONS: u32 = (1 << 20) - 1;
+/// The depth of a send queue, a receive queue or a shared receive queue.
+pub const MAX_DEPTH: u32 = 1 << 15;
+pub const MAX_SEGMENTS: u32 = 32;
+pub const MAX_INLINE: u32 = 1024;
+
+/// Fails with `EINVAL` if `asked` is above `limit`.
+pub fn at_most(what: &str, asked: u32, limit: u32) -> Result<()> {
+    if asked <= limit {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("{asked} {what} were asked for, and the limit is {limit}")))
+}

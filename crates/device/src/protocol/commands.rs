@@ -1,0 +1,262 @@
+//! Every command and its reply. A `block` is an offset into a process's queue window.
+
+use softib_transport::{Access, Address, AttributeMask, Attributes};
+use softib_wire::{Gid, Guid, Lid, Mtu, Pkey, Qpn, Service};
+use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
+
+use super::Command;
+use crate::memory::Probe;
+use crate::shared::EventMask;
+
+macro_rules! records {
+    ($($(#[$meta:meta])* struct $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, TryFromBytes, IntoBytes, Immutable)]
+        #[repr(C)]
+        pub struct $name { $($(#[$doc])* pub $field: $type),* }
+    )*};
+}
+
+macro_rules! commands {
+    ($($code:literal $name:ident -> $reply:ty;)*) => {$(
+        impl Command for $name {
+            const CODE: u32 = $code;
+            const NAME: &str = stringify!($name);
+            type Reply = $reply;
+        }
+    )*};
+}
+
+commands! {
+    1 Hello -> ();
+    2 Hold -> ();
+    3 Report -> ();
+    4 Shutdown -> ();
+    5 Attach -> Attached;
+    6 ListDevices -> ();
+    7 QueryPort -> PortInfo;
+    8 QueryGid -> Gid;
+    9 QueryPkey -> Pkey;
+    10 OpenContext -> ContextOpened;
+    11 CloseContext -> ();
+    12 RefillEvents -> ();
+    13 CreateDomain -> Handle;
+    14 Register -> Registered;
+    15 Revoke -> ();
+    16 CreateChannel -> Created;
+    17 CreateCompletionQueue -> Created;
+    18 CreateSharedReceiveQueue -> Created;
+    19 CreateQueuePair -> QueuePairCreated;
+    20 ModifyQueuePair -> ();
+    21 QueryQueuePair -> Attributes;
+    22 OpenLink -> LinkOpened;
+    23 Destroy -> ();
+}
+
+/// The daemon's name for an object. It is unique in the fabric and is checked on every use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct Handle(pub u32);
+
+impl Handle {
+    pub const NONE: Self = Self(0);
+
+    pub fn some(self) -> Option<Self> {
+        (self != Self::NONE).then_some(self)
+    }
+}
+
+/// Text of at most 32 bytes, padded with zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct Name([u8; 32]);
+
+impl Name {
+    pub fn new(text: &str) -> Self {
+        Self(std::array::from_fn(|i| text.as_bytes().get(i).copied().unwrap_or(0)))
+    }
+}
+
+impl std::fmt::Display for Name {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        String::from_utf8_lossy(&self.0).trim_end_matches('\0').fmt(f)
+    }
+}
+
+/// The values are those of `enum ibv_port_state` and of management records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[repr(u8)]
+pub enum PortState {
+    Down = 1,
+    Init = 2,
+    Armed = 3,
+    Active = 4,
+}
+
+impl Hello {
+    pub fn this_version() -> Self {
+        Self { version: Name::new(env!("CARGO_PKG_VERSION")) }
+    }
+}
+
+records! {
+    /// The first command on a connection.
+    struct Hello { version: Name }
+
+    /// Keeps the fabric up: while the calling process lives, or else until [`Shutdown`].
+    struct Hold { until_shutdown: bool }
+
+    /// The reply's descriptor is a file that holds the fabric's status as JSON.
+    struct Report {}
+
+    struct Shutdown {}
+
+    /// Makes the caller a process that can own objects. Its descriptor is `/proc/self/mem`.
+    struct Attach { probe: Probe, packets_only: bool, padding: [u8; 7] }
+
+    /// The descriptors are the key table, the process's arena, and its doorbell.
+    struct Attached { block: u64, process: Handle, padding: u32 }
+
+    /// The reply's trailer holds a [`DeviceInfo`] for each, as many as fit from `first` on.
+    struct ListDevices { first: u32 }
+
+    struct DeviceInfo {
+        guid: Guid,
+        system_guid: Guid,
+        name: Name,
+        vendor: u32,
+        part: u32,
+        gid_table_len: u16,
+        pkey_table_len: u16,
+        ports: u8,
+        padding: [u8; 3],
+    }
+
+    struct QueryPort { device: Guid, port: u8, padding: [u8; 7] }
+
+    struct PortInfo {
+        capabilities: u32,
+        lid: Lid,
+        sm_lid: Lid,
+        pkey_violations: u16,
+        qkey_violations: u16,
+        state: PortState,
+        physical_state: u8,
+        mtu: Mtu,
+        lmc: u8,
+        sm_service_level: u8,
+        subnet_timeout: u8,
+        /// These three are coded as in `struct ibv_port_attr`.
+        width: u8,
+        speed: u8,
+        virtual_lanes: u8,
+        padding: [u8; 3],
+    }
+
+    struct QueryGid { port: QueryPort, index: u64 }
+
+    struct QueryPkey { port: QueryPort, index: u64 }
+
+    /// Opens a new context, or joins the one that `token` names.
+    struct OpenContext { device: Guid, events: EventMask, token: Handle, padding: u32 }
+
+    /// The descriptor counts the entries of the event queue at `block`.
+    struct ContextOpened { block: u64, token: Handle, padding: u32 }
+
+    /// Destroys the caller's objects in the context, and the context if no one else holds it.
+    struct CloseContext { context: Handle }
+
+    /// Says that a full event queue has room again.
+    struct RefillEvents { context: Handle }
+
+    struct CreateDomain { context: Handle }
+
+    /// The trailer lists, in order, the [extents](crate::memory::Extent) that touch the range.
+    struct Register { address: u64, length: u64, iova: u64, domain: Handle, access: Access }
+
+    struct Registered { handle: Handle, key: u32 }
+
+    /// Makes a region's key invalid and leaves its handle for [`Destroy`].
+    struct Revoke { region: Handle }
+
+    /// The reply's descriptor counts the channel's events.
+    struct CreateChannel { context: Handle }
+
+    struct Created { block: u64, handle: Handle, capacity: u32 }
+
+    struct CreateCompletionQueue { context: Handle, channel: Handle, entries: u32 }
+
+    #[derive(Default, PartialEq, Eq)]
+    struct QueueSize { depth: u32, segments: u32 }
+
+    struct CreateSharedReceiveQueue { domain: Handle, size: QueueSize }
+
+    struct CreateQueuePair {
+        domain: Handle,
+        send_completions: Handle,
+        receive_completions: Handle,
+        shared_receives: Handle,
+        send: QueueSize,
+        receive: QueueSize,
+        inline: u32,
+        service: Service,
+        padding: [u8; 3],
+    }
+
+    struct QueuePairCreated {
+        send_block: u64,
+        receive_block: u64,
+        handle: Handle,
+        number: Qpn,
+        /// The bit to set in the process's doorbell.
+        bell: u32,
+        padding: u32,
+    }
+
+    /// After a reset, the reply's trailer holds the tickets of receives that will never complete.
+    struct ModifyQueuePair { queue_pair: Handle, mask: AttributeMask, attributes: Attributes }
+
+    struct QueryQueuePair { queue_pair: Handle }
+
+    /// For a queue pair, the reply's trailer is as after a reset.
+    struct Destroy { object: Handle }
+
+    /// Asks for the direct path. `address` and `destination` matter for datagrams only.
+    struct OpenLink { queue_pair: Handle, generation: u32, destination: Qpn, address: Address }
+
+    /// All that a poster needs to carry out requests itself. The descriptors are the target's
+    /// arena and its `/proc` memory file, then its channel's counter if it has one.
+    struct LinkOpened {
+        /// In the poster's own arena. The other blocks are in the target's.
+        link_block: u64,
+        receive_block: u64,
+        completion_block: u64,
+        channel_block: u64,
+        probe: Probe,
+        pid: u32,
+        process: Handle,
+        link: Handle,
+        /// The domain of the target queue pair, and that of its receive queue.
+        domain: Handle,
+        receive_domain: Handle,
+        receive_size: QueueSize,
+        completions: Handle,
+        channel: Handle,
+        lane: u32,
+        target: Qpn,
+        /// What completions give as the source of a message.
+        source: Qpn,
+        access: Access,
+        target_qkey: u32,
+        own_qkey: u32,
+        source_gid: Gid,
+        source_lid: Lid,
+        pkey_index: u16,
+        address: Address,
+        mtu: Mtu,
+        /// A send that finds no receive may wait for one.
+        patient: bool,
+        padding: [u8; 6],
+    }
+}

@@ -1,0 +1,323 @@
+//! A completion queue, as its producers see it.
+//!
+//! Each producing process has a lane of its own, so one that stops or dies blocks nobody else.
+//! Entries carry a stamp from the queue's epoch, by which the reader merges the lanes in order.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+use softib_transport::Completion;
+use zerocopy::{Immutable, IntoBytes, TryFromBytes};
+
+use super::Window;
+use super::window::Block;
+use crate::{Errno, Error, Result};
+
+const ARMED_FOR_ANY: u32 = 1;
+const ARMED_FOR_SOLICITED: u32 = 2;
+const ARMED: u32 = ARMED_FOR_ANY | ARMED_FOR_SOLICITED;
+
+shared! {
+    struct Producer {
+        /// Entries published, and those plus the ones that room is held for.
+        tail: AtomicU32,
+        reserved: AtomicU32,
+        /// The head when last looked at, which saves fetching the reader's cache line.
+        known_head: AtomicU32,
+        order: AtomicU32,
+        offset: AtomicU64,
+    }
+
+    struct Consumer {
+        head: AtomicU32,
+    }
+
+    struct LaneControl {
+        producer: Producer,
+        consumer: Consumer,
+    }
+
+    struct Arming {
+        /// The armed bits, and above them a count of the events raised.
+        word: AtomicU32,
+    }
+
+    struct Header {
+        capacity: AtomicU32,
+        lane_count: AtomicU32,
+        /// While every lane holds at most `share` entries, their sum cannot overrun the queue.
+        /// Once one holds more, `crowded` makes all producers add the lanes up.
+        share: AtomicU32,
+        crowded: AtomicU32,
+        epoch: AtomicU32,
+        arming: Arming,
+        lanes: [LaneControl; CompletionQueue::MAX_LANES as usize],
+    }
+}
+
+/// A small message that rides in its completion, to be scattered when that is polled.
+#[derive(Clone, Copy, Debug, Default, TryFromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Carried {
+    /// Where in the receive's buffer it belongs.
+    pub offset: u16,
+    pub length: u16,
+}
+
+impl Carried {
+    pub const MAX: usize = ENTRY_LEN - PAYLOAD_AT;
+}
+
+#[derive(Clone, Copy, Debug, Default, TryFromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Entry {
+    pub completion: Completion,
+    /// The number of a send, or the slot of a receive.
+    pub ticket: u32,
+    pub carried: Carried,
+}
+
+/// A slot is its position plus one, a stamp, the entry, and the carried bytes.
+const ENTRY_LEN: usize = 128;
+const STAMP_AT: usize = 4;
+const ENTRY_AT: usize = 8;
+const PAYLOAD_AT: usize = ENTRY_AT + size_of::<Entry>();
+
+pub struct CompletionQueue {
+    block: Block<Header>,
+    window: Arc<Window>,
+    offset: u64,
+}
+
+impl CompletionQueue {
+    pub const LEN: usize = size_of::<Header>();
+    pub const MAX_LANES: u32 = 127;
+    pub const OWNER_LANE: u32 = 0;
+    pub const ENGINE_LANE: u32 = 1;
+
+    pub fn open(window: &Arc<Window>, offset: u64) -> Result<Self> {
+        Ok(Self { block: window.block(offset, Self::LEN)?, window: window.clone(), offset })
+    }
+
+    pub fn lane_len(entries: u32) -> usize {
+        entries as usize * ENTRY_LEN
+    }
+
+    /// The daemon adds lane `index`, of a power of two of entries, to a queue of `capacity`.
+    pub fn add_lane(&self, index: u32, offset: u64, entries: u32, capacity: u32) {
+        let producer = &self.block.lanes[index as usize].producer;
+        producer.offset.store(offset, Relaxed);
+        producer.order.store(entries.ilog2(), Relaxed);
+        self.block.capacity.store(capacity, Relaxed);
+        self.block.share.store(capacity / (index + 1), Relaxed);
+        self.block.crowded.store(1, Relaxed);
+        self.block.lane_count.store(index + 1, Release);
+    }
+
+    #[inline]
+    pub(super) fn lane_count(&self) -> u32 {
+        self.block.lane_count.load(Acquire).min(Self::MAX_LANES)
+    }
+
+    pub fn lane(&self, index: u32) -> Result<Lane> {
+        let damaged = || Error::new(Errno::FAULT, "a completion queue has been overwritten");
+        let producer = &self.block.lanes.get(index as usize).ok_or_else(damaged)?.producer;
+        let order =
+            Some(producer.order.load(Relaxed)).filter(|&order| order <= 20).ok_or_else(damaged)?;
+        let slots = self.window.block(producer.offset.load(Relaxed), Self::lane_len(1 << order))?;
+        let queue = Self::open(&self.window, self.offset)?;
+        Ok(Lane { queue, slots, index: index as usize, entries: 1 << order })
+    }
+
+    pub fn arm(&self, solicited_only: bool) {
+        let bit = if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ANY };
+        self.block.arming.word.fetch_or(bit, SeqCst);
+        fence(SeqCst);
+    }
+
+    /// After publishing: disarms the queue and counts an event, if it is armed for such an entry.
+    #[inline]
+    pub fn fire(&self, solicited: bool) -> bool {
+        fence(SeqCst);
+        let wanted = if solicited { ARMED } else { ARMED_FOR_ANY };
+        let next = |word: u32| (word & wanted != 0).then(|| (word | ARMED).wrapping_add(1));
+        self.block.arming.word.try_update(SeqCst, SeqCst, next).is_ok()
+    }
+
+    /// How many events have been raised beyond the `taken` that the reader has collected.
+    pub fn events_beyond(&self, taken: u32) -> u32 {
+        (self.block.arming.word.load(SeqCst) & !ARMED).wrapping_sub(taken << 2) >> 2
+    }
+
+    /// The reader found every lane empty.
+    #[inline]
+    pub(super) fn note_empty(&self) {
+        if self.block.crowded.load(Relaxed) != 0 {
+            self.block.crowded.store(0, Relaxed);
+        }
+    }
+
+    fn occupancy(&self, end: impl Fn(&Producer) -> &AtomicU32) -> u64 {
+        let lanes = &self.block.lanes[..self.lane_count() as usize];
+        let held = |lane: &LaneControl| {
+            ahead(end(&lane.producer).load(Acquire), lane.consumer.head.load(Acquire))
+        };
+        lanes.iter().map(|lane| u64::from(held(lane))).sum()
+    }
+
+    /// The entries that are published and not polled.
+    pub fn unpolled(&self) -> u64 {
+        self.occupancy(|producer| &producer.tail)
+    }
+}
+
+/// How far `end` is past `head`. The head may have been read later, and so have passed it.
+#[inline]
+fn ahead(end: u32, head: u32) -> u32 {
+    (end.wrapping_sub(head) as i32).max(0) as u32
+}
+
+pub struct Lane {
+    queue: CompletionQueue,
+    slots: Block<AtomicU32>,
+    index: usize,
+    entries: u32,
+}
+
+/// Room for one entry, which is given back unless it is used.
+pub struct Reservation<'a>(&'a Lane);
+
+impl Lane {
+    #[inline]
+    pub fn queue(&self) -> &CompletionQueue {
+        &self.queue
+    }
+
+    #[inline]
+    fn control(&self) -> &LaneControl {
+        &self.queue.block.lanes[self.index]
+    }
+
+    #[inline]
+    fn slot_at(&self, position: u32) -> usize {
+        (position & (self.entries - 1)) as usize * ENTRY_LEN
+    }
+
+    /// Holds room for an entry, unless the lane or the whole queue is full.
+    #[inline]
+    pub fn reserve(&self) -> Option<Reservation<'_>> {
+        let (header, control) = (&*self.queue.block, self.control());
+        let end = control.producer.reserved.fetch_add(1, Relaxed).wrapping_add(1);
+        let reservation = Reservation(self);
+        let roomy = |held: u32| {
+            held <= header.share.load(Relaxed).min(self.entries)
+                && header.crowded.load(Relaxed) == 0
+        };
+        if roomy(ahead(end, control.producer.known_head.load(Acquire))) {
+            return Some(reservation);
+        }
+        let head = control.consumer.head.load(Acquire);
+        control.producer.known_head.store(head, Release);
+        if roomy(ahead(end, head)) {
+            return Some(reservation);
+        }
+        self.mark_crowded();
+        let total = self.queue.occupancy(|producer| &producer.reserved);
+        (ahead(end, head) <= self.entries && total <= header.capacity.load(Relaxed).into())
+            .then_some(reservation)
+    }
+
+    fn mark_crowded(&self) {
+        if self.queue.block.crowded.load(Relaxed) == 0 {
+            self.queue.block.crowded.store(1, Relaxed);
+        }
+    }
+
+    /// For the daemon, which decides on overruns and so counts only what is really there.
+    pub fn reserve_unless_overrun(&self, capacity: u32) -> Option<Reservation<'_>> {
+        if self.queue.unpolled() >= capacity.into() {
+            return None;
+        }
+        self.mark_crowded();
+        self.control().producer.reserved.fetch_add(1, Relaxed);
+        Some(Reservation(self))
+    }
+
+    /// Where the next entry goes.
+    #[inline]
+    pub fn tail(&self) -> u32 {
+        self.control().producer.tail.load(Relaxed)
+    }
+
+    /// Whether the entry meant for `position` got there. For a lane whose producer has died.
+    pub fn has_published(&self, position: u32) -> bool {
+        ahead(self.tail(), position) > 0 || self.stamp_at(position).is_some()
+    }
+
+    /// Makes the lane of a dead producer fit for another.
+    pub fn repair(&self) {
+        let tail = self.tail().wrapping_add(self.stamp_at(self.tail()).is_some().into());
+        self.control().producer.tail.store(tail, Release);
+        self.control().producer.reserved.store(tail, Release);
+    }
+
+    /// The stamp of the entry at `position`, if that has been published.
+    #[inline]
+    pub(super) fn stamp_at(&self, position: u32) -> Option<u32> {
+        let slot = self.slot_at(position);
+        let ready = self.slots.get::<AtomicU32>(slot).load(Acquire) == position.wrapping_add(1);
+        ready.then(|| self.slots.get::<AtomicU32>(slot + STAMP_AT).load(Relaxed))
+    }
+
+    /// Copies an entry out and frees its slot. `None` if it is garbled.
+    #[inline]
+    pub(super) fn consume(&self, position: u32, payload: &mut [u8; Carried::MAX]) -> Option<Entry> {
+        let slot = self.slot_at(position);
+        let entry = self.slots.read::<Entry>(slot + ENTRY_AT).filter(|entry| {
+            match usize::from(entry.carried.length) {
+                0 => {}
+                // This much shares a cache line with the entry.
+                1..=16 => self.slots.read_bytes(slot + PAYLOAD_AT, &mut payload[..16]),
+                17..=Carried::MAX => self.slots.read_bytes(slot + PAYLOAD_AT, payload),
+                _ => return false,
+            }
+            true
+        });
+        self.control().consumer.head.store(position.wrapping_add(1), Release);
+        entry
+    }
+}
+
+impl Reservation<'_> {
+    /// Appends an entry. One thread at a time may publish to a lane.
+    ///
+    /// With `barrier`, the entry is polled after all that is in any lane now and before all that
+    /// comes later. That is needed where a work queue's completions may change lanes.
+    #[inline]
+    pub fn publish(self, entry: &Entry, payload: &[u8], barrier: bool) {
+        let lane = std::mem::ManuallyDrop::new(self).0;
+        let (epoch, position) = (&lane.queue.block.epoch, lane.tail());
+        let stamp = match barrier {
+            true => epoch.fetch_add(1, AcqRel).wrapping_add(1),
+            false => epoch.load(Acquire),
+        };
+        let slot = lane.slot_at(position);
+        if !payload.is_empty() {
+            lane.slots.write(slot + PAYLOAD_AT, &payload[..payload.len().min(Carried::MAX)]);
+        }
+        lane.slots.write(slot + ENTRY_AT, &[*entry]);
+        lane.slots.get::<AtomicU32>(slot + STAMP_AT).store(stamp, Relaxed);
+        lane.slots.get::<AtomicU32>(slot).store(position.wrapping_add(1), Release);
+        lane.control().producer.tail.store(position.wrapping_add(1), Release);
+        if barrier {
+            epoch.fetch_add(1, AcqRel);
+        }
+    }
+}
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        self.0.control().producer.reserved.fetch_sub(1, Relaxed);
+    }
+}

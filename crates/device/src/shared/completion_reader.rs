@@ -1,0 +1,202 @@
+//! Merges the lanes of a completion queue into one stream.
+
+use super::{Carried, CompletionQueue, Entry, Lane};
+use crate::Result;
+
+/// The owner's lane goes first, since a request completes before the answer to it arrives. After
+/// this many entries in a row it lets another lane have a turn.
+const OWNER_STREAK: u32 = 64;
+
+struct Cursor {
+    lane: Lane,
+    head: u32,
+}
+
+impl Cursor {
+    #[inline]
+    fn stamp(&self) -> Option<u32> {
+        self.lane.stamp_at(self.head)
+    }
+}
+
+pub struct CompletionReader {
+    queue: CompletionQueue,
+    cursors: Vec<Cursor>,
+    /// Nothing that must precede an entry with this stamp or an older one is still unread.
+    settled: u32,
+    turn: usize,
+    streak: u32,
+}
+
+impl CompletionReader {
+    pub fn new(queue: CompletionQueue) -> Self {
+        Self { queue, cursors: Vec::new(), settled: 0, turn: 0, streak: 0 }
+    }
+
+    /// The next entry, with the bytes that it carries in `payload`.
+    #[inline]
+    pub fn next(&mut self, payload: &mut [u8; Carried::MAX]) -> Result<Option<Entry>> {
+        loop {
+            self.open_new_lanes()?;
+            match self.pick() {
+                Ok(index) => {
+                    let cursor = &mut self.cursors[index];
+                    let position = cursor.head;
+                    cursor.head = position.wrapping_add(1);
+                    if let Some(entry) = cursor.lane.consume(position, payload) {
+                        return Ok(Some(entry));
+                    }
+                }
+                Err(true) => self.settle()?,
+                Err(false) => {
+                    self.queue.note_empty();
+                    return Ok(None);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn open_new_lanes(&mut self) -> Result<()> {
+        for index in self.cursors.len() as u32..self.queue.lane_count() {
+            self.cursors.push(Cursor { lane: self.queue.lane(index)?, head: 0 });
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn age(&self, stamp: u32) -> i32 {
+        self.settled.wrapping_sub(stamp) as i32
+    }
+
+    /// A lane whose front is settled, or else whether any lane has an entry at all.
+    #[inline]
+    fn pick(&mut self) -> Result<usize, bool> {
+        const OWNER: usize = CompletionQueue::OWNER_LANE as usize;
+        if self.streak < OWNER_STREAK
+            && self
+                .cursors
+                .get(OWNER)
+                .and_then(Cursor::stamp)
+                .is_some_and(|stamp| self.age(stamp) >= 0)
+        {
+            self.streak += 1;
+            return Ok(OWNER);
+        }
+        self.streak = 0;
+        let mut unsettled = false;
+        for _ in 0..self.cursors.len() {
+            self.turn = if self.turn + 1 < self.cursors.len() { self.turn + 1 } else { 0 };
+            match self.cursors[self.turn].stamp() {
+                Some(stamp) if self.age(stamp) >= 0 => return Ok(self.turn),
+                front => unsettled |= front.is_some(),
+            }
+        }
+        Err(unsettled)
+    }
+
+    /// Moves on to the oldest stamp. An older entry may land in a lane just after we look there,
+    /// but not after we have seen its successor, so two looks that agree are right.
+    fn settle(&mut self) -> Result<()> {
+        let mut seen = None;
+        loop {
+            self.open_new_lanes()?;
+            let fronts = self.cursors.iter().filter_map(Cursor::stamp);
+            let oldest = fronts.max_by_key(|&stamp| self.age(stamp));
+            if std::mem::replace(&mut seen, oldest) == oldest {
+                self.settled = oldest.unwrap_or(self.settled);
+                return Ok(());
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicU32;
+    use std::sync::atomic::Ordering::{Acquire, Release};
+
+    use super::super::Arena;
+    use super::*;
+
+    fn queue_with_lanes<const N: usize>(capacity: u32) -> (CompletionReader, [Lane; N]) {
+        let queue = CompletionQueue::open(&Arena::create().unwrap().queues, 0).unwrap();
+        let lanes = std::array::from_fn(|index| {
+            queue.add_lane(index as u32, (index as u64 + 1) << 16, capacity + 1, capacity);
+            queue.lane(index as u32).unwrap()
+        });
+        (CompletionReader::new(queue), lanes)
+    }
+
+    fn push(lane: &Lane, ticket: u32, barrier: bool) -> bool {
+        let entry = Entry { ticket, ..Entry::default() };
+        lane.reserve().map(|room| room.publish(&entry, &[], barrier)).is_some()
+    }
+
+    fn pop(reader: &mut CompletionReader) -> Option<u32> {
+        reader.next(&mut [0; _]).unwrap().map(|entry| entry.ticket)
+    }
+
+    #[test]
+    fn capacity_is_shared_exactly_among_the_lanes() {
+        let (mut reader, lanes) = queue_with_lanes::<3>(15);
+        let (mut random, mut held) = (fastrand::Rng::with_seed(1), 0);
+        for round in 0..20_000 {
+            if random.u8(..10) < if round / 100 % 2 == 0 { 7 } else { 3 } {
+                let lane = &lanes[random.usize(..3).min(random.usize(..3))];
+                assert_eq!(push(lane, 0, false), held < 15);
+                held = 15.min(held + 1);
+            } else {
+                assert_eq!(pop(&mut reader).is_some(), held > 0);
+                held = 0.max(held - 1);
+            }
+        }
+    }
+
+    #[test]
+    fn a_stream_that_changes_lanes_stays_in_order() {
+        const COUNT: u32 = 30_000;
+        let (mut reader, [poster, engine]) = queue_with_lanes(63);
+        let turn = &AtomicU32::new(0);
+        let is_engines = |ticket: u32| ticket.wrapping_mul(0x9e37_79b9) >> 30 == 0;
+        std::thread::scope(|scope| {
+            for (lane, barrier) in [(&poster, false), (&engine, true)] {
+                scope.spawn(move || {
+                    for ticket in (0..COUNT).filter(|&ticket| is_engines(ticket) == barrier) {
+                        while turn.load(Acquire) != ticket || !push(lane, ticket, barrier) {
+                            std::thread::yield_now();
+                        }
+                        turn.store(ticket + 1, Release);
+                    }
+                });
+            }
+            let polled =
+                std::iter::repeat_with(|| pop(&mut reader).ok_or_else(std::thread::yield_now));
+            let polled: Vec<_> = polled.flatten().take(COUNT as usize).collect();
+            assert!(polled.into_iter().eq(0..COUNT));
+        });
+    }
+
+    #[test]
+    fn the_owners_lane_does_not_starve_another() {
+        let (mut reader, [owner, other]) = queue_with_lanes(15);
+        push(&other, 1, false);
+        let found =
+            (0..3 * OWNER_STREAK).any(|_| push(&owner, 0, false) && pop(&mut reader) == Some(1));
+        assert!(found);
+    }
+
+    #[test]
+    fn an_armed_queue_fires_once_and_only_for_what_was_asked() {
+        let (CompletionReader { queue, .. }, [_]) = queue_with_lanes(15);
+        assert!(!queue.fire(true));
+        queue.arm(true);
+        assert_eq!(
+            [false, true, true].map(|solicited| queue.fire(solicited)),
+            [false, true, false]
+        );
+        queue.arm(false);
+        assert!(queue.fire(false));
+        assert_eq!([0, 2].map(|taken| queue.events_beyond(taken)), [2, 0]);
+    }
+}

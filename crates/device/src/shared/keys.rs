@@ -1,0 +1,237 @@
+//! The fabric's table of memory keys, which only the daemon writes, and its sign of life.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use rustix::fs::{Mode, OFlags};
+use softib_transport::{Access, Segment};
+
+use super::Window;
+use super::window::{Block, sealed_file};
+use crate::memory::Extent;
+use crate::protocol::Handle;
+use crate::{Error, Result};
+
+/// A registered range of one process's memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Region {
+    pub domain: Handle,
+    pub process: Handle,
+    pub access: Access,
+    /// The address of its first byte in work requests, and in the process.
+    pub iova: u64,
+    pub address: u64,
+    pub length: u64,
+    /// The largest part of it that is mapped. It may have others, or none.
+    pub mapped: Extent,
+}
+
+impl Region {
+    /// The one access check: where `range` starts in the process, if a queue pair in `domain` may
+    /// use it with the rights `needs`.
+    #[inline]
+    pub fn locate(&self, domain: Handle, range: Segment, needs: Access) -> Option<u64> {
+        let offset = range.address.checked_sub(self.iova)?;
+        let inside = u64::from(range.length) <= self.length.checked_sub(offset)?;
+        (inside && self.domain == domain && self.access.contains(needs))
+            .then(|| self.address.wrapping_add(offset))
+    }
+}
+
+shared! {
+    /// It takes the place of slot 0.
+    struct Header {
+        /// A robust futex: the daemon's thread id, which the kernel replaces when the daemon dies.
+        daemon: AtomicU32,
+        /// One past the highest slot ever used.
+        slots: AtomicU32,
+    }
+
+    struct Slot {
+        key: AtomicU32,
+        domain: AtomicU32,
+        process: AtomicU32,
+        access: AtomicU32,
+        /// The region's iova, address and length, then the fields of its extent.
+        words: [AtomicU64; 6],
+    }
+}
+
+/// A key is a slot's index, then eight bits that change each time the slot is used.
+pub struct KeyTable {
+    window: Arc<Window>,
+    header: Block<Header>,
+    writable: bool,
+}
+
+impl KeyTable {
+    pub const SLOTS: u32 = 1 << 22;
+    const LEN: u64 = Self::SLOTS as u64 * size_of::<Slot>() as u64;
+
+    pub fn create() -> Result<Self> {
+        Self::map(sealed_file("softib-keys", Self::LEN)?, true)
+    }
+
+    pub fn open(file: OwnedFd) -> Result<Self> {
+        Self::map(file, false)
+    }
+
+    fn map(file: OwnedFd, writable: bool) -> Result<Self> {
+        let window = Window::new(Arc::new(file), 0..Self::LEN, writable);
+        Ok(Self { header: window.block(0, size_of::<Header>())?, window, writable })
+    }
+
+    /// A descriptor that cannot be used to write.
+    pub fn share(&self) -> Result<OwnedFd> {
+        let path = format!("/proc/self/fd/{}", self.window.file().as_raw_fd());
+        rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
+            .map_err(Error::during("reopen the key table"))
+    }
+
+    #[inline]
+    fn slot(&self, key: u32) -> Result<&Slot, rustix::io::Errno> {
+        let size = size_of::<Slot>() as u64;
+        let slot = self.window.map(u64::from(key >> 8) * size, size)?;
+        // SAFETY: it is mapped while the window lives, aligned to its size, and `Shared`.
+        Ok(unsafe { slot.cast().as_ref() })
+    }
+
+    /// The answer can be trusted only while a [hazard](super::Hazard) names the key.
+    #[inline]
+    pub fn find(&self, key: u32) -> Option<Region> {
+        if !(1..self.header.slots.load(Acquire)).contains(&(key >> 8)) {
+            return None;
+        }
+        let slot = self.slot(key).ok().filter(|slot| slot.key.load(SeqCst) == key)?;
+        let word = |index: usize| slot.words[index].load(Relaxed);
+        Some(Region {
+            domain: Handle(slot.domain.load(Relaxed)),
+            process: Handle(slot.process.load(Relaxed)),
+            access: Access::from_bits_retain(slot.access.load(Relaxed)),
+            iova: word(0),
+            address: word(1),
+            length: word(2),
+            mapped: Extent { address: word(3), length: word(4), offset: word(5) },
+        })
+    }
+
+    pub fn publish(&self, key: u32, region: &Region) -> Result<()> {
+        assert!(self.writable && key >> 8 != 0);
+        let slot = self.slot(key).map_err(Error::during("grow the key table"))?;
+        let Region { iova, address, length, mapped, .. } = *region;
+        let words = [iova, address, length, mapped.address, mapped.length, mapped.offset];
+        slot.words.iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
+        slot.domain.store(region.domain.0, Relaxed);
+        slot.process.store(region.process.0, Relaxed);
+        slot.access.store(region.access.bits(), Relaxed);
+        slot.key.store(key, Release);
+        self.header.slots.fetch_max((key >> 8) + 1, Release);
+        Ok(())
+    }
+
+    /// No new use of the key starts after this. Those under way show as hazards.
+    pub fn withdraw(&self, key: u32) {
+        assert!(self.writable);
+        if let Ok(slot) = self.slot(key) {
+            slot.key.store(0, SeqCst);
+        }
+    }
+
+    #[inline]
+    pub fn is_daemon_alive(&self) -> bool {
+        self.header.daemon.load(Acquire) & libc::FUTEX_TID_MASK != 0
+    }
+}
+
+/// `struct robust_list_head`, followed by its only entry.
+#[repr(C)]
+struct RobustList {
+    first: *const *const RobustList,
+    futex_offset: isize,
+    pending: usize,
+    entry: *const RobustList,
+}
+
+/// Shows the calling thread as the living daemon, until this is dropped or the thread dies.
+/// Meanwhile the thread must not lock a robust `pthread` mutex, whose list this displaces.
+pub struct Liveness {
+    header: Block<Header>,
+    list: *mut RobustList,
+    displaced: usize,
+}
+
+impl Liveness {
+    const HEAD_LEN: usize = std::mem::offset_of!(RobustList, entry);
+
+    pub fn announce(table: &KeyTable) -> Result<Self> {
+        assert!(table.writable);
+        let header: Block<Header> = table.window.block(0, size_of::<Header>())?;
+        header.daemon.store(rustix::thread::gettid().as_raw_pid() as u32, Release);
+        let list = Box::into_raw(Box::<RobustList>::new_zeroed()).cast::<RobustList>();
+        let (mut displaced, mut len) = (0usize, 0usize);
+        // SAFETY: the list is freshly allocated, and both it and the futex outlive the
+        // registration, which `drop` undoes on this same thread since the type is not `Send`.
+        unsafe {
+            let entry = &raw const (*list).entry;
+            let futex_offset = (header.daemon.as_ptr() as isize).wrapping_sub(entry as isize);
+            list.write(RobustList { first: entry, futex_offset, pending: 0, entry: list });
+            libc::syscall(libc::SYS_get_robust_list, 0, &raw mut displaced, &raw mut len);
+            libc::syscall(libc::SYS_set_robust_list, list, Self::HEAD_LEN);
+        }
+        Ok(Self { header, list, displaced })
+    }
+}
+
+impl Drop for Liveness {
+    fn drop(&mut self) {
+        self.header.daemon.store(0, Release);
+        // SAFETY: the kernel is done with the list once the earlier one is back in its place.
+        unsafe {
+            libc::syscall(libc::SYS_set_robust_list, self.displaced, Self::HEAD_LEN);
+            drop(Box::from_raw(self.list));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_range_must_lie_inside_its_region() {
+        let region = Region { iova: 100, address: 5000, length: 10, ..Region::default() };
+        let locate = |address, length| {
+            region.locate(Handle::NONE, Segment { address, length, key: 0 }, Access::empty())
+        };
+        assert_eq!([locate(100, 10), locate(109, 1)], [Some(5000), Some(5009)]);
+        assert_eq!(
+            [locate(99, 1), locate(101, 10), locate(111, 1), locate(u64::MAX, 2)],
+            [None; 4]
+        );
+    }
+
+    #[test]
+    fn only_the_current_key_of_a_slot_is_found() {
+        let daemon = KeyTable::create().unwrap();
+        let client = KeyTable::open(daemon.share().unwrap()).unwrap();
+        daemon.publish(0x0123_4501, &Region { length: 9, ..Region::default() }).unwrap();
+        assert_eq!(client.find(0x0123_4501).unwrap().length, 9);
+        assert!([0, 0x0123_4502, u32::MAX].into_iter().all(|key| client.find(key).is_none()));
+        daemon.withdraw(0x0123_4501);
+        assert!(client.find(0x0123_4501).is_none());
+    }
+
+    #[test]
+    fn the_kernel_reports_a_daemon_that_ends_without_cleaning_up() {
+        let table = Arc::new(KeyTable::create().unwrap());
+        let shared = table.clone();
+        let daemon = std::thread::spawn(move || {
+            std::mem::forget(Liveness::announce(&shared).unwrap());
+            assert!(shared.is_daemon_alive());
+        });
+        daemon.join().unwrap();
+        assert!(!table.is_daemon_alive());
+    }
+}

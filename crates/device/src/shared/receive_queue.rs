@@ -1,0 +1,281 @@
+//! A ring of receives that its owner fills and any number of processes claim from.
+//!
+//! One compare-and-swap claims a receive and names the claimant. The name stays in the slot until
+//! the owner has polled the completion, so the daemon can tell what a dead process was holding.
+//! The owner steps over such slots; the ring has twice the queue's depth, which leaves it room.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use softib_transport::Segment;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::window::Block;
+use super::{SegmentList, Window};
+use crate::Result;
+use crate::protocol::{Handle, QueueSize};
+
+shared! {
+    struct Claimants {
+        /// No receive before this position is unclaimed. It may lag.
+        head: AtomicU64,
+        /// Who is delivering a datagram. Taking turns keeps completions in the order of posting.
+        gate: AtomicU32,
+        /// The owner wants an event when fewer receives than this remain.
+        limit: AtomicU32,
+    }
+
+    struct Owner {
+        posted: AtomicU32,
+    }
+
+    struct Header {
+        claimants: Claimants,
+        owner: Owner,
+    }
+}
+
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Body {
+    id: u64,
+    segments: u32,
+    /// How many receives were posted before this one.
+    ordinal: u32,
+}
+
+/// A link, or the packet engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Claimant(u32);
+
+impl Claimant {
+    pub const ENGINE: Self = Self(u32::MAX);
+
+    #[inline]
+    pub fn link(link: Handle) -> Self {
+        Self(link.0)
+    }
+}
+
+/// The oldest unclaimed receive.
+#[derive(Clone, Copy, Debug)]
+pub struct Offer {
+    pub id: u64,
+    pub slot: u32,
+    position: u64,
+    ordinal: u32,
+}
+
+/// After the header come a word for each slot, holding a lap and a claimant, and then the bodies.
+/// Claimants only read the bodies, so those stay in the owner's cache.
+pub struct ReceiveQueue {
+    block: Block<Header>,
+    slots: u32,
+    stride: usize,
+    max_segments: u32,
+}
+
+impl ReceiveQueue {
+    fn geometry(size: QueueSize) -> (u32, usize) {
+        let stride = size_of::<Body>() + size.segments as usize * size_of::<Segment>();
+        ((2 * size.depth).max(8).next_power_of_two(), stride)
+    }
+
+    pub fn len_for(size: QueueSize) -> usize {
+        let (slots, stride) = Self::geometry(size);
+        size_of::<Header>() + slots as usize * (8 + stride)
+    }
+
+    pub fn open(window: &Arc<Window>, offset: u64, size: QueueSize) -> Result<Self> {
+        let (slots, stride) = Self::geometry(size);
+        let block = window.block(offset, Self::len_for(size))?;
+        Ok(Self { block, slots, stride, max_segments: size.segments })
+    }
+
+    pub fn slots(&self) -> u32 {
+        self.slots
+    }
+
+    #[inline]
+    pub fn slot_of(&self, position: u64) -> u32 {
+        position as u32 & (self.slots - 1)
+    }
+
+    /// Laps count from one, so that a zeroed slot is a lap behind.
+    #[inline]
+    fn lap_of(&self, position: u64) -> u32 {
+        ((position >> self.slots.trailing_zeros()) as u32).wrapping_add(1)
+    }
+
+    #[inline]
+    fn word_at(&self, slot: u32) -> usize {
+        size_of::<Header>() + 8 * (slot & (self.slots - 1)) as usize
+    }
+
+    #[inline]
+    fn word(&self, slot: u32) -> &AtomicU64 {
+        self.block.get(self.word_at(slot))
+    }
+
+    #[inline]
+    fn body_at(&self, slot: u32) -> usize {
+        let bodies = size_of::<Header>() + 8 * self.slots as usize;
+        bodies + (slot & (self.slots - 1)) as usize * self.stride
+    }
+
+    /// The owner offers a receive whose segments are within the queue's limit.
+    #[inline]
+    pub fn post(&self, position: u64, ordinal: u32, id: u64, segments: &[Segment]) {
+        let slot = self.slot_of(position);
+        let body = self.body_at(slot);
+        self.block.write(body, &[Body { id, segments: segments.len() as u32, ordinal }]);
+        for (index, segment) in segments.iter().enumerate() {
+            self.block.write(body + size_of::<Body>() + index * size_of::<Segment>(), &[*segment]);
+        }
+        self.block.owner.posted.store(ordinal.wrapping_add(1), Relaxed);
+        self.word(slot).store(u64::from(self.lap_of(position)) << 32, Release);
+        self.block.prefetch::<true>(self.word_at(slot + 8));
+        self.block.prefetch::<true>(self.body_at(slot + 2));
+    }
+
+    /// The owner passes a slot whose receive is claimed and not yet polled.
+    pub fn step_over(&self, position: u64) {
+        let word = self.word(self.slot_of(position));
+        let claimant = word.load(Acquire) as u32;
+        word.store(u64::from(self.lap_of(position)) << 32 | u64::from(claimant), Release);
+    }
+
+    /// The identifier and ordinal of a slot's receive, with its segments in `segments`.
+    #[inline]
+    pub fn read(&self, slot: u32, segments: &mut SegmentList) -> (u64, u32) {
+        let at = self.body_at(slot);
+        let body: Body = self.block.read(at).unwrap_or_default();
+        let count = body.segments.min(self.max_segments);
+        self.block.read_segments(at + size_of::<Body>(), count, segments);
+        (body.id, body.ordinal)
+    }
+
+    /// Finds the next receive. What was read is good if [`ReceiveQueue::claim`] then succeeds.
+    #[inline]
+    pub fn peek(&self, segments: &mut SegmentList) -> Option<Offer> {
+        let mut position = self.block.claimants.head.load(Relaxed);
+        // A ring in order needs two laps at most. One that is not must not hold us up.
+        for _ in 0..3 * self.slots {
+            let slot = self.slot_of(position);
+            let word = self.word(slot).load(Acquire);
+            let step = match ((word >> 32) as u32).wrapping_sub(self.lap_of(position)) {
+                u32::MAX => return None,
+                0 if word as u32 == 0 => {
+                    let (id, ordinal) = self.read(slot, segments);
+                    return Some(Offer { id, slot, position, ordinal });
+                }
+                0 => 1,
+                laps => u64::from(laps - 1) * u64::from(self.slots) + 1,
+            };
+            position = position.wrapping_add(step);
+        }
+        None
+    }
+
+    #[inline]
+    pub fn claim(&self, offer: &Offer, claimant: Claimant) -> bool {
+        let offered = u64::from(self.lap_of(offer.position)) << 32;
+        let claimed = offered | u64::from(claimant.0);
+        let won = self.word(offer.slot).compare_exchange(offered, claimed, AcqRel, Relaxed).is_ok();
+        if won {
+            self.block.claimants.head.store(offer.position.wrapping_add(1), Relaxed);
+        }
+        won
+    }
+
+    /// Fetches the receives after `offer` while nobody is waiting for them.
+    #[inline]
+    pub fn look_ahead(&self, offer: &Offer) {
+        self.block.prefetch::<true>(self.word_at(offer.slot + 1));
+        self.block.prefetch::<false>(self.body_at(offer.slot + 1));
+        self.block.prefetch::<false>(self.body_at(offer.slot + 3));
+    }
+
+    pub fn is_claimed_by(&self, slot: u32, claimant: Claimant) -> bool {
+        self.word(slot).load(Acquire) as u32 == claimant.0
+    }
+
+    pub fn limit(&self) -> u32 {
+        self.block.claimants.limit.load(Acquire)
+    }
+
+    pub fn set_limit(&self, limit: u32) {
+        self.block.claimants.limit.store(limit, SeqCst);
+    }
+
+    /// Whether taking this receive leaves fewer than the armed limit.
+    #[inline]
+    pub fn reaches_limit(&self, offer: &Offer) -> bool {
+        let limit = self.limit();
+        let after = offer.ordinal.wrapping_add(1);
+        limit != 0 && self.block.owner.posted.load(Acquire).wrapping_sub(after) < limit
+    }
+
+    #[inline]
+    pub fn close_gate(&self, claimant: Claimant) -> bool {
+        self.block.claimants.gate.compare_exchange(0, claimant.0, Acquire, Relaxed).is_ok()
+    }
+
+    /// Does nothing unless `claimant` closed it.
+    #[inline]
+    pub fn open_gate(&self, claimant: Claimant) {
+        let _ = self.block.claimants.gate.compare_exchange(claimant.0, 0, Release, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Arena;
+    use super::*;
+
+    #[test]
+    fn receives_come_in_order_whatever_is_held_and_however_stale_the_head() {
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let size = QueueSize { depth: random.u32(1..=8), segments: 0 };
+            let queue = ReceiveQueue::open(&Arena::create().unwrap().queues, 0, size).unwrap();
+            let mut busy = vec![false; queue.slots() as usize];
+            let (mut position, mut posted, mut claimed, mut held) = (0, 0, 0, Vec::new());
+            for _ in 0..500 {
+                match random.u8(..7) {
+                    0..3 if posted - claimed + (held.len() as u64) < size.depth.into() => {
+                        while std::mem::replace(&mut busy[queue.slot_of(position) as usize], true) {
+                            queue.step_over(position);
+                            position += 1;
+                        }
+                        queue.post(position, posted as u32, posted, &[]);
+                        (position, posted) = (position + 1, posted + 1);
+                    }
+                    3 | 4 => {
+                        let offer = queue.peek(&mut SegmentList::new());
+                        assert_eq!(offer.map(|o| o.id), (claimed < posted).then_some(claimed));
+                        if let Some(offer) = offer {
+                            claimed += 1;
+                            let claimant = Claimant(claimed as u32);
+                            assert!(
+                                queue.claim(&offer, claimant) && !queue.claim(&offer, claimant)
+                            );
+                            held.push((offer.slot, claimant));
+                        }
+                    }
+                    // Favouring the newest leaves the oldest held for many laps.
+                    5 if held.len() > usize::from(random.u8(..20) > 0) => {
+                        let (slot, claimant) = held.pop().unwrap();
+                        assert!(queue.is_claimed_by(slot, claimant), "seed {seed}");
+                        busy[slot as usize] = false;
+                    }
+                    _ => {
+                        let head = &queue.block.claimants.head;
+                        head.store(random.u64(..=head.load(Relaxed)), Relaxed);
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,289 @@
+//! A queue pair's state, its send ring, and the word that says who may work on that ring.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+use softib_transport::{Segment, SendFlags, SendWork, State};
+use zerocopy::TryFromBytes;
+
+use super::window::Block;
+use super::{SegmentList, Window};
+use crate::Result;
+use crate::protocol::{Handle, QueueSize};
+
+shared! {
+    struct Header {
+        /// The owner in the low bits and a generation in the high half.
+        path: AtomicU64,
+        /// The link in use while the owner is [`DIRECT`].
+        link: AtomicU32,
+        state: AtomicU32,
+        needs: AtomicU32,
+        /// Tickets count requests. Those from `taken` up to `posted` wait in the ring.
+        posted: AtomicU32,
+        taken: AtomicU32,
+    }
+}
+
+const ENGINE: u64 = 0;
+const IDLE: u64 = 1;
+const DIRECT: u64 = 2;
+/// The daemon is waiting: on leaving, the poster hands over to it.
+const REVOKE: u64 = 4;
+
+/// What a poster wants of the daemon.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// Take over now.
+    Run = 1,
+    /// I will try again myself. Step in if the queue stops moving.
+    Watch = 2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Takeover {
+    Done,
+    /// The poster is in the middle of a request on this link, and will ring when it is out.
+    Busy(Handle),
+}
+
+/// The local side of a request.
+#[derive(Clone, Copy, Debug)]
+pub enum Body<'a> {
+    Segments(&'a [Segment]),
+    Inline(&'a [u8]),
+}
+
+/// A copy of a ring entry.
+pub struct Posted {
+    pub work: SendWork,
+    segments: SegmentList,
+    inline: arrayvec::ArrayVec<u8, { crate::limits::MAX_INLINE as usize }>,
+}
+
+impl Posted {
+    pub fn empty() -> Self {
+        Self { work: SendWork::default(), segments: SegmentList::new(), inline: Default::default() }
+    }
+
+    pub fn body(&self) -> Body<'_> {
+        match self.work.flags.contains(SendFlags::INLINE) {
+            true => Body::Inline(&self.inline),
+            false => Body::Segments(&self.segments),
+        }
+    }
+}
+
+/// An entry is the request, its ticket, a count of segments or inline bytes, and then those.
+const TICKET_AT: usize = size_of::<SendWork>();
+const BODY_AT: usize = TICKET_AT + 8;
+
+pub struct SendQueue {
+    block: Block<Header>,
+    slots: u32,
+    stride: usize,
+    max_segments: u32,
+    max_inline: u32,
+}
+
+impl SendQueue {
+    fn geometry(size: QueueSize, inline: u32) -> (u32, usize) {
+        let body = (size.segments as usize * size_of::<Segment>()).max(inline as usize);
+        (size.depth.next_power_of_two(), (BODY_AT + body).next_multiple_of(64))
+    }
+
+    pub fn len_for(size: QueueSize, inline: u32) -> usize {
+        let (slots, stride) = Self::geometry(size, inline);
+        size_of::<Header>() + slots as usize * stride
+    }
+
+    pub fn open(window: &Arc<Window>, offset: u64, size: QueueSize, inline: u32) -> Result<Self> {
+        let (slots, stride) = Self::geometry(size, inline);
+        let block = window.block(offset, Self::len_for(size, inline))?;
+        Ok(Self { block, slots, stride, max_segments: size.segments, max_inline: inline })
+    }
+
+    pub fn slots(&self) -> u32 {
+        self.slots
+    }
+
+    #[inline]
+    pub fn state(&self) -> State {
+        State::try_read_from_bytes(&[self.block.state.load(SeqCst) as u8]).unwrap_or(State::Error)
+    }
+
+    /// Whatever was posted by someone who saw the earlier state is visible after this.
+    pub fn set_state(&self, state: State) {
+        self.block.state.store(state as u32, SeqCst);
+        fence(SeqCst);
+    }
+
+    fn entry_at(&self, ticket: u32) -> usize {
+        size_of::<Header>() + (ticket & (self.slots - 1)) as usize * self.stride
+    }
+
+    /// Adds a request whose body is within the queue's limits.
+    pub fn push(&self, ticket: u32, work: &SendWork, body: Body<'_>) {
+        let entry = self.entry_at(ticket);
+        let count = match body {
+            Body::Segments(segments) => {
+                self.block.write(entry + BODY_AT, segments);
+                segments.len()
+            }
+            Body::Inline(bytes) => {
+                self.block.write(entry + BODY_AT, bytes);
+                bytes.len()
+            }
+        };
+        self.block.write(entry, &[*work]);
+        self.block.write(entry + TICKET_AT, &[ticket, count as u32]);
+        self.block.posted.store(ticket.wrapping_add(1), SeqCst);
+    }
+
+    /// Copies out the entry with this ticket. False if it is malformed or was never in the ring.
+    pub fn read(&self, ticket: u32, into: &mut Posted) -> bool {
+        let entry = self.entry_at(ticket);
+        let (Some(work), Some([found, count])) =
+            (self.block.read::<SendWork>(entry), self.block.read::<[u32; 2]>(entry + TICKET_AT))
+        else {
+            return false;
+        };
+        let inline = work.flags.contains(SendFlags::INLINE);
+        if found != ticket || count > if inline { self.max_inline } else { self.max_segments } {
+            return false;
+        }
+        into.work = work;
+        if inline {
+            into.inline.clear();
+            into.inline.extend(std::iter::repeat_n(0, count as usize));
+            self.block.read_bytes(entry + BODY_AT, &mut into.inline);
+        } else {
+            self.block.read_segments(entry + BODY_AT, count, &mut into.segments);
+        }
+        true
+    }
+
+    /// The ticket of the next request to be carried out.
+    #[inline]
+    pub fn taken(&self) -> u32 {
+        self.block.taken.load(Acquire)
+    }
+
+    /// How many requests wait. Nonsense in the counters shows as more than there are slots.
+    #[inline]
+    pub fn backlog(&self) -> u32 {
+        let taken = self.taken();
+        self.block.posted.load(SeqCst).wrapping_sub(taken)
+    }
+
+    /// Only for the holder of the path.
+    #[inline]
+    pub fn set_taken(&self, next: u32) {
+        self.block.taken.store(next, Release);
+    }
+
+    /// Counts a request that was carried out without going through the ring.
+    #[inline]
+    pub fn bypass(&self, ticket: u32) {
+        self.block.posted.store(ticket.wrapping_add(1), Release);
+        self.set_taken(ticket.wrapping_add(1));
+    }
+
+    /// Returns whether the need is new, in which case the doorbell is to be rung.
+    #[inline]
+    pub fn ask(&self, need: Need) -> bool {
+        let bit = need as u32;
+        self.block.needs.load(SeqCst) & bit == 0
+            && self.block.needs.fetch_or(bit, SeqCst) & bit == 0
+    }
+
+    pub fn is_asked(&self, need: Need) -> bool {
+        self.block.needs.load(SeqCst) & need as u32 != 0
+    }
+
+    /// Clears a need and returns whether it was set. Look at the queue after this, not before.
+    pub fn dismiss(&self, need: Need) -> bool {
+        self.block.needs.fetch_and(!(need as u32), SeqCst) & need as u32 != 0
+    }
+
+    /// The daemon lets the poster use the links that were opened in `generation`.
+    pub fn grant(&self, generation: u32) {
+        self.block.path.store(u64::from(generation) << 32 | IDLE, SeqCst);
+    }
+
+    /// The daemon takes the path back, or asks for it.
+    pub fn take_over(&self) -> Takeover {
+        // With this bit set, a poster can neither enter nor return to idle.
+        if self.block.path.fetch_or(REVOKE, SeqCst) & DIRECT != 0 {
+            return Takeover::Busy(Handle(self.block.link.load(Acquire)));
+        }
+        self.block.path.store(ENGINE, SeqCst);
+        Takeover::Done
+    }
+
+    /// Whether the grant still stands: the poster has not handed over.
+    pub fn is_granted(&self) -> bool {
+        self.block.path.load(SeqCst) & (IDLE | DIRECT) != 0
+    }
+
+    /// The generation of the grant, if the poster may enter.
+    #[inline]
+    pub fn open_generation(&self) -> Option<u32> {
+        let path = self.block.path.load(SeqCst);
+        (path as u32 == IDLE as u32).then_some((path >> 32) as u32)
+    }
+
+    /// The poster takes the path for one request. Its threads take turns by a lock of their own.
+    #[inline]
+    pub fn enter(&self, generation: u32, link: Handle) -> bool {
+        let high = u64::from(generation) << 32;
+        self.block.link.store(link.0, Relaxed);
+        self.block.path.compare_exchange(high | IDLE, high | DIRECT, AcqRel, Relaxed).is_ok()
+    }
+
+    /// Returns false if the path went to the daemon instead, which must then be rung.
+    #[inline]
+    pub fn leave(&self, generation: u32) -> bool {
+        let high = u64::from(generation) << 32;
+        let kept = self.block.path.compare_exchange(high | DIRECT, high | IDLE, AcqRel, Relaxed);
+        kept.inspect_err(|_| self.surrender()).is_ok()
+    }
+
+    /// The poster gives the path to the daemon, which must then be rung.
+    pub fn surrender(&self) {
+        self.block.path.store(ENGINE, SeqCst);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Arena;
+    use super::*;
+
+    fn queue() -> SendQueue {
+        let size = QueueSize { depth: 3, segments: 1 };
+        SendQueue::open(&Arena::create().unwrap().queues, 0, size, 4).unwrap()
+    }
+
+    #[test]
+    fn the_daemon_waits_for_a_poster_and_then_locks_it_out() {
+        let queue = queue();
+        assert!(!queue.enter(0, Handle(9)));
+        queue.grant(5);
+        assert!(!queue.enter(4, Handle(9)) && queue.enter(5, Handle(9)));
+        assert_eq!(queue.take_over(), Takeover::Busy(Handle(9)));
+        assert!(!queue.leave(5) && !queue.enter(5, Handle(9)));
+        assert_eq!(queue.take_over(), Takeover::Done);
+    }
+
+    #[test]
+    fn an_entry_that_breaks_the_limits_is_not_read() {
+        let (queue, mut posted) = (queue(), Posted::empty());
+        let work = SendWork { flags: SendFlags::INLINE, ..SendWork::default() };
+        queue.push(0, &work, Body::Inline(b"four"));
+        queue.push(1, &work, Body::Inline(b"fiver"));
+        assert!(queue.read(0, &mut posted) && matches!(posted.body(), Body::Inline(b"four")));
+        assert!(!queue.read(1, &mut posted) && !queue.read(4, &mut posted));
+    }
+}

@@ -1,0 +1,289 @@
+//! Shared files, their mappings, and checked access to what lies in them.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::ops::{Deref, Range};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
+
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use rustix::mm::{MapFlags, ProtFlags};
+use softib_transport::Segment;
+
+use super::SegmentList;
+use crate::protocol::Record;
+use crate::{Errno, Error, Result};
+
+/// A type that may be borrowed from shared memory.
+///
+/// # Safety
+///
+/// Every bit pattern must be valid, and every byte that is read must lie in an atomic.
+pub unsafe trait Shared: Sync {}
+
+// SAFETY: it is an atomic integer.
+unsafe impl Shared for AtomicU32 {}
+// SAFETY: it is an atomic integer.
+unsafe impl Shared for AtomicU64 {}
+// SAFETY: an array holds nothing but its elements.
+unsafe impl<T: Shared, const N: usize> Shared for [T; N] {}
+
+/// A sparse file that can never shrink, so that no mapping of it can fault.
+pub(super) fn sealed_file(name: &str, len: u64) -> Result<OwnedFd> {
+    let create = || {
+        let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::fs::ftruncate(&file, len)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok(file)
+    };
+    create().map_err(Error::during("create shared memory"))
+}
+
+/// The one shared file of a process.
+#[derive(Clone)]
+pub struct Arena {
+    /// The daemon hands this part out.
+    pub queues: Arc<Window>,
+    /// The process hands this part out: to buffers, and to pages that it adopts.
+    pub data: Arc<Window>,
+}
+
+impl Arena {
+    const WINDOW_LEN: u64 = 1 << 40;
+
+    pub fn create() -> Result<Self> {
+        sealed_file("softib", 2 * Self::WINDOW_LEN).map(Self::open)
+    }
+
+    pub fn open(file: OwnedFd) -> Self {
+        let (file, len) = (Arc::new(file), Self::WINDOW_LEN);
+        let window = |start| Window::new(file.clone(), start..start + len, true);
+        Self { queues: window(0), data: window(len) }
+    }
+}
+
+/// A part of a sealed file, mapped as far as it has been needed.
+///
+/// Mapping all of it would defeat `mlockall` and address-space limits. So it grows by mapping a
+/// view twice as large, and keeps the older views, into which pointers stay valid.
+pub struct Window {
+    file: Arc<OwnedFd>,
+    range: Range<u64>,
+    protection: ProtFlags,
+    /// The view at index `n` covers the first 2^n bytes.
+    views: [AtomicPtr<u8>; 41],
+    largest: AtomicU32,
+}
+
+impl Window {
+    const SMALLEST_VIEW: u64 = 1 << 18;
+
+    pub(super) fn new(file: Arc<OwnedFd>, range: Range<u64>, writable: bool) -> Arc<Self> {
+        let protection =
+            if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+        let views = [const { AtomicPtr::new(ptr::null_mut()) }; _];
+        Arc::new(Self { file, range, protection, views, largest: AtomicU32::new(0) })
+    }
+
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    pub fn file_offset(&self, offset: u64) -> u64 {
+        self.range.start + offset
+    }
+
+    pub fn size(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
+    /// A pointer to `len` bytes at `offset`, valid for as long as the window lives.
+    #[inline]
+    pub fn map(&self, offset: u64, len: u64) -> Result<NonNull<u8>, Errno> {
+        let end = offset.checked_add(len).ok_or(Errno::FAULT)?;
+        let order = self.largest.load(Acquire);
+        let view = match NonNull::new(self.views[order as usize].load(Acquire)) {
+            Some(view) if end <= 1 << order => view,
+            _ => self.grow(end)?,
+        };
+        // SAFETY: the view covers `end` bytes, and `offset` is at most that.
+        Ok(unsafe { view.add(offset as usize) })
+    }
+
+    #[cold]
+    fn grow(&self, end: u64) -> Result<NonNull<u8>, Errno> {
+        if end > self.size() {
+            return Err(Errno::FAULT);
+        }
+        let len = end.max(Self::SMALLEST_VIEW).next_power_of_two() as usize;
+        let (order, start) = (len.trailing_zeros(), self.range.start);
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let new = unsafe {
+            rustix::mm::mmap(
+                ptr::null_mut(),
+                len,
+                self.protection,
+                MapFlags::SHARED,
+                self.file(),
+                start,
+            )?
+        };
+        let slot = &self.views[order as usize];
+        let view = match slot.compare_exchange(ptr::null_mut(), new.cast(), AcqRel, Acquire) {
+            Ok(_) => new.cast(),
+            Err(earlier) => {
+                // SAFETY: another thread's view won, and nothing has seen this one.
+                let _ = unsafe { rustix::mm::munmap(new, len) };
+                earlier
+            }
+        };
+        self.largest.fetch_max(order, AcqRel);
+        NonNull::new(view).ok_or(Errno::FAULT)
+    }
+
+    /// Makes a range read as zeros, and gives its whole pages back to the kernel.
+    pub(super) fn clear(&self, offset: u64, len: u64) -> Result<(), Errno> {
+        let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        rustix::io::retry_on_intr(|| {
+            rustix::fs::fallocate(self.file(), mode, self.file_offset(offset), len)
+        })
+    }
+
+    pub(super) fn block<H: Shared>(self: &Arc<Self>, offset: u64, len: usize) -> Result<Block<H>> {
+        if !offset.is_multiple_of(BLOCK_ALIGN as u64) || len < size_of::<H>() {
+            return Err(Error::new(Errno::FAULT, "a shared queue is misplaced"));
+        }
+        let start = self.map(offset, len as u64).map_err(Error::during("map shared memory"))?;
+        Ok(Block { start, len, _window: self.clone(), header: PhantomData })
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        for (order, view) in self.views.iter_mut().enumerate() {
+            if !view.get_mut().is_null() {
+                // SAFETY: pointers into a view are valid only while the window lives.
+                let _ = unsafe { rustix::mm::munmap(view.get_mut().cast(), 1 << order) };
+            }
+        }
+    }
+}
+
+const BLOCK_ALIGN: usize = 64;
+
+/// A header, and the bytes after it. Offsets count from the header's start, and one that is out
+/// of range or misaligned is a panic: callers compute them from their own geometry.
+pub(super) struct Block<H> {
+    start: NonNull<u8>,
+    len: usize,
+    _window: Arc<Window>,
+    header: PhantomData<H>,
+}
+
+// SAFETY: the memory is shared between processes already, and is reached by atomics and copies.
+unsafe impl<H: Shared> Send for Block<H> {}
+// SAFETY: as for `Send`.
+unsafe impl<H: Shared> Sync for Block<H> {}
+
+impl<H: Shared> Deref for Block<H> {
+    type Target = H;
+
+    #[inline]
+    fn deref(&self) -> &H {
+        const { assert!(align_of::<H>() <= BLOCK_ALIGN) };
+        // SAFETY: `Window::block` checked the size and alignment, and `H` is `Shared`.
+        unsafe { self.start.cast().as_ref() }
+    }
+}
+
+impl<H> Block<H> {
+    #[inline]
+    fn pointer<T>(&self, offset: usize, count: usize) -> *mut T {
+        assert!(offset <= self.len && count * size_of::<T>() <= self.len - offset);
+        assert!(align_of::<T>() <= BLOCK_ALIGN && offset.is_multiple_of(align_of::<T>()));
+        // SAFETY: the offset was just checked to lie in the block.
+        unsafe { self.start.add(offset).cast().as_ptr() }
+    }
+
+    #[inline]
+    pub fn get<T: Shared>(&self, offset: usize) -> &T {
+        // SAFETY: the pointer is in range and aligned, and `T` is `Shared`.
+        unsafe { &*self.pointer(offset, 1) }
+    }
+
+    /// Copies a record out once, and returns it if the copy is valid.
+    #[inline]
+    pub fn read<T: Record>(&self, offset: usize) -> Option<T> {
+        // SAFETY: the pointer is in range and aligned. A concurrent writer can only garble the copy.
+        let copy = unsafe { self.pointer::<MaybeUninit<T>>(offset, 1).read_volatile() };
+        // SAFETY: mapped memory is initialised, and a `Record` has no padding to lose in the copy.
+        let bytes = unsafe { std::slice::from_raw_parts(copy.as_ptr().cast(), size_of::<T>()) };
+        T::try_read_from_bytes(bytes).ok()
+    }
+
+    #[inline]
+    pub fn read_bytes(&self, offset: usize, into: &mut [u8]) {
+        // SAFETY: the source is in range, and cannot overlap a slice that is borrowed mutably.
+        unsafe {
+            into.as_mut_ptr().copy_from_nonoverlapping(self.pointer(offset, into.len()), into.len())
+        }
+    }
+
+    #[inline]
+    pub fn read_segments(&self, offset: usize, count: u32, into: &mut SegmentList) {
+        into.clear();
+        let offsets = (0..count as usize).map(|index| offset + index * size_of::<Segment>());
+        offsets.filter_map(|offset| self.read(offset)).for_each(|segment| into.push(segment));
+    }
+
+    #[inline]
+    pub fn write<T: Record>(&self, offset: usize, records: &[T]) {
+        let into = self.pointer::<T>(offset, records.len());
+        // SAFETY: the target is in range and aligned. No reference points at bytes outside atomics.
+        unsafe { into.copy_from_nonoverlapping(records.as_ptr(), records.len()) }
+    }
+
+    /// Starts to fetch a cache line that is about to be read, or written.
+    #[inline]
+    pub fn prefetch<const WRITE: bool>(&self, offset: usize) {
+        let line = self.start.as_ptr().wrapping_add(offset);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults and changes nothing.
+        unsafe {
+            if WRITE {
+                std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            } else {
+                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
+            }
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = line;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use super::*;
+
+    #[test]
+    fn a_block_outlives_the_growth_of_its_window() {
+        let window = Arena::create().unwrap().queues;
+        let early = window.block::<AtomicU32>(64, 4).unwrap();
+        window.map(1 << 24, 1).unwrap();
+        window.block::<AtomicU32>(64, 4).unwrap().store(7, Relaxed);
+        assert_eq!(early.load(Relaxed), 7);
+    }
+
+    #[test]
+    fn nothing_outside_the_window_is_mapped() {
+        let window = Arena::create().unwrap().data;
+        assert_eq!(window.map(window.size(), 1), Err(Errno::FAULT));
+        assert_eq!(window.map(u64::MAX, 2), Err(Errno::FAULT));
+        assert!(window.block::<AtomicU32>(4, 4).is_err());
+    }
+}
