@@ -8,6 +8,7 @@
 //! **Internal to softib:** any release may change this crate. Use `softib-access`.
 
 mod error;
+pub mod folder;
 pub mod limits;
 pub mod memory;
 pub mod protocol;

@@ -82,6 +82,10 @@ impl QueuePair {
         self.common.service
     }
 
+    pub fn port(&self) -> u8 {
+        self.common.attributes.port
+    }
+
     pub fn state(&self) -> State {
         self.common.attributes.state
     }
@@ -228,9 +232,9 @@ impl QueuePair {
         self.requester.skip(sequence_numbers);
     }
 
-    /// Accounts for messages that arrived without packets.
-    pub fn skip_received(&mut self, sequence_numbers: u32, messages: u32) {
-        self.responder.skip(sequence_numbers, messages);
+    /// Accounts for messages that arrived without packets, after which `next` is expected.
+    pub fn skip_received(&mut self, next: Psn, messages: u32) {
+        self.responder.skip(next, messages);
     }
 
     /// Takes over a receive that someone else claimed and did not fill. It is the next one used.

@@ -105,7 +105,8 @@ impl CompletionQueue {
     }
 
     /// The daemon adds lane `index`, of a power of two of entries, to a queue of `capacity`.
-    pub fn add_lane(&self, index: u32, offset: u64, entries: u32, capacity: u32) {
+    pub fn add_lane(&self, index: u32, offset: u64, entries: u32, capacity: u32) -> Result<Lane> {
+        let lane = self.open_lane(index, offset, entries)?;
         let producer = &self.block.lanes[index as usize].producer;
         producer.offset.store(offset, Relaxed);
         producer.order.store(entries.ilog2(), Relaxed);
@@ -113,6 +114,7 @@ impl CompletionQueue {
         self.block.share.store(capacity / (index + 1), Relaxed);
         self.block.crowded.store(1, Relaxed);
         self.block.lane_count.store(index + 1, Release);
+        Ok(lane)
     }
 
     #[inline]
@@ -125,9 +127,13 @@ impl CompletionQueue {
         let producer = &self.block.lanes.get(index as usize).ok_or_else(damaged)?.producer;
         let order =
             Some(producer.order.load(Relaxed)).filter(|&order| order <= 20).ok_or_else(damaged)?;
-        let slots = self.window.block(producer.offset.load(Relaxed), Self::lane_len(1 << order))?;
+        self.open_lane(index, producer.offset.load(Relaxed), 1 << order)
+    }
+
+    fn open_lane(&self, index: u32, offset: u64, entries: u32) -> Result<Lane> {
+        let slots = self.window.block(offset, Self::lane_len(entries))?;
         let queue = Self::open(&self.window, self.offset)?;
-        Ok(Lane { queue, slots, index: index as usize, entries: 1 << order })
+        Ok(Lane { queue, slots, index: index as usize, entries })
     }
 
     pub fn arm(&self, solicited_only: bool) {

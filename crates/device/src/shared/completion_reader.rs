@@ -122,8 +122,7 @@ mod tests {
     fn queue_with_lanes<const N: usize>(capacity: u32) -> (CompletionReader, [Lane; N]) {
         let queue = CompletionQueue::open(&Arena::create().unwrap().queues, 0).unwrap();
         let lanes = std::array::from_fn(|index| {
-            queue.add_lane(index as u32, (index as u64 + 1) << 16, capacity + 1, capacity);
-            queue.lane(index as u32).unwrap()
+            queue.add_lane(index as u32, (index as u64 + 1) << 16, capacity + 1, capacity).unwrap()
         });
         (CompletionReader::new(queue), lanes)
     }

@@ -58,8 +58,8 @@ impl Responder {
             && common.attributes.state == State::ReadyToReceive
     }
 
-    pub fn skip(&mut self, sequence_numbers: u32, messages: u32) {
-        self.expected += sequence_numbers;
+    pub fn skip(&mut self, next: Psn, messages: u32) {
+        self.expected = next;
         self.messages = self.messages.wrapping_add(messages);
         self.resend_asked &= messages == 0;
     }

@@ -157,7 +157,7 @@ fn draining_finishes_what_has_begun_and_holds_the_rest() {
 fn packets_continue_where_skipped_messages_left_off() {
     let mut link = Link::new(Service::Rc);
     link.a.queue_pair.skip_sent(500);
-    link.b.queue_pair.skip_received(500, 9);
+    link.b.queue_pair.skip_received(settings().send_psn + 500, 9);
     link.a.host.post_send(work(0, Write, 0), &[at(0, 8)]);
     link.run();
     let (_, ack, _) = link.b.sent[0];

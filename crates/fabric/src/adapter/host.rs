@@ -1,0 +1,164 @@
+//! A queue pair's view of its adapter: the shared queues, and memory through keys.
+
+use softib_device::protocol::Handle;
+use softib_device::shared::{Body, Claimant, EventKind, Posted, SegmentList, SendQueue};
+use softib_transport::{
+    Access, Atomic, Completion, Event, Fault, Host, Payload, ReceiveRequest, Segment, SendRequest,
+    SendWork, State,
+};
+use softib_wire::Pkey;
+
+use super::Adapters;
+use super::queue_pairs::ReceiveQueue;
+use super::regions::Regions;
+use crate::subnet::{NodeId, PortId, Subnet};
+
+/// Something for the program to see, held back until the change of state behind it is in force.
+pub enum Effect {
+    Complete(Completion, u32),
+    Raise(Handle, EventKind),
+}
+
+pub struct QueuePairHost<'a> {
+    handle: Handle,
+    adapter: NodeId,
+    domain: Handle,
+    sends: &'a SendQueue,
+    /// How many more requests the engine may take from the send queue.
+    allowance: &'a mut u32,
+    receives: &'a ReceiveQueue,
+    receives_handle: Handle,
+    /// Bounds a flush, which a program could otherwise keep going for ever.
+    receives_left: u32,
+    regions: &'a Regions,
+    subnet: &'a Subnet,
+    effects: &'a mut Vec<Effect>,
+    /// The buffers of a shared receive queue are checked against its domain, not the queue pair's.
+    local_domain: Handle,
+}
+
+impl QueuePairHost<'_> {
+    /// Marks what follows as the work of the responder, whose local buffers are receives.
+    pub fn responding(&mut self) -> &mut Self {
+        self.local_domain = self.receives.domain;
+        self
+    }
+
+    fn domain_for(&self, needs: Access) -> Handle {
+        if needs == Access::LOCAL_WRITE { self.local_domain } else { self.domain }
+    }
+}
+
+impl Host for QueuePairHost<'_> {
+    fn next_send(&mut self) -> Option<SendRequest> {
+        let (ticket, backlog) = (self.sends.taken(), self.sends.backlog());
+        if backlog == 0 || *self.allowance == 0 {
+            return None;
+        }
+        *self.allowance -= 1;
+        let (mut posted, plausible) = (Posted::empty(), backlog <= self.sends.slots());
+        let (work, payload) =
+            match (plausible && self.sends.read(ticket, &mut posted), posted.body()) {
+                (true, Body::Segments(segments)) => {
+                    (posted.work, Payload::Segments(segments.into()))
+                }
+                (true, Body::Inline(bytes)) => (posted.work, Payload::Inline(bytes.into())),
+                (false, _) => (SendWork::default(), Payload::Malformed),
+            };
+        self.sends.set_taken(ticket.wrapping_add(if plausible { 1 } else { backlog }));
+        Some(SendRequest { work, payload, ticket })
+    }
+
+    fn next_receive(&mut self) -> Option<ReceiveRequest> {
+        let (queue, mut segments) = (&self.receives.shared, SegmentList::new());
+        let offer = loop {
+            self.receives_left = self.receives_left.checked_sub(1)?;
+            let offer = queue.peek(&mut segments)?;
+            if queue.claim(&offer, Claimant::ENGINE) {
+                break offer;
+            }
+        };
+        if self.receives_handle != self.handle && queue.reaches_limit(&offer) {
+            queue.set_limit(0);
+            self.effects.push(Effect::Raise(self.receives_handle, EventKind::ReceiveLimitReached));
+        }
+        Some(ReceiveRequest { id: offer.id, segments: segments[..].into(), ticket: offer.slot })
+    }
+
+    fn complete(&mut self, completion: Completion, ticket: u32) {
+        self.effects.push(Effect::Complete(completion, ticket));
+    }
+
+    fn raise(&mut self, event: Event) {
+        let kind = match event {
+            Event::Established => EventKind::CommunicationEstablished,
+            Event::Drained => EventKind::SendQueueDrained,
+            Event::InvalidRequest => EventKind::InvalidRequest,
+            Event::AccessViolation => EventKind::AccessViolation,
+        };
+        self.effects.push(Effect::Raise(self.handle, kind));
+    }
+
+    fn pkey(&self, port: u8, index: u16) -> Pkey {
+        self.subnet.pkey(PortId { node: self.adapter, number: port }, index).unwrap_or_default()
+    }
+
+    fn permits(&self, range: Segment, needs: Access) -> bool {
+        self.regions.locate(self.domain_for(needs), range, needs).is_ok()
+    }
+
+    fn read(&mut self, range: Segment, needs: Access, into: &mut [u8]) -> Result<(), Fault> {
+        let (region, address) = self.regions.locate(self.domain_for(needs), range, needs)?;
+        region.memory.read(&region.extents, address, into)
+    }
+
+    fn write(&mut self, range: Segment, needs: Access, bytes: &[u8]) -> Result<(), Fault> {
+        let (region, address) = self.regions.locate(self.domain_for(needs), range, needs)?;
+        region.memory.write(&region.extents, address, bytes)
+    }
+
+    fn update(&mut self, word: Segment, atomic: Atomic) -> Result<u64, Fault> {
+        let (region, address) = self.regions.locate(self.domain, word, Access::REMOTE_ATOMIC)?;
+        region.memory.update(&region.extents, address, atomic)
+    }
+}
+
+impl Adapters {
+    /// Lets a queue pair's state machine act, and then passes on what came of it.
+    pub(super) fn step<R>(
+        &mut self,
+        handle: Handle,
+        act: impl FnOnce(&mut softib_transport::QueuePair, &mut QueuePairHost<'_>) -> R,
+    ) -> R {
+        let mut effects = std::mem::take(&mut self.effects);
+        let queue_pair = self.queue_pairs.get_mut(&handle).expect("a live queue pair");
+        let receives = &self.receive_queues[&queue_pair.receives];
+        // A queue pair in error leaves the receives of a shared queue to the others.
+        let spared = queue_pair.receives != handle && queue_pair.transport.state() == State::Error;
+        let mut host = QueuePairHost {
+            handle,
+            adapter: queue_pair.home.adapter,
+            domain: queue_pair.domain,
+            local_domain: queue_pair.domain,
+            sends: &queue_pair.sends,
+            allowance: &mut queue_pair.path.allowance,
+            receives,
+            receives_handle: queue_pair.receives,
+            receives_left: if spared { 0 } else { receives.shared.slots() },
+            regions: &self.regions,
+            subnet: &self.subnet,
+            effects: &mut effects,
+        };
+        let result = act(&mut queue_pair.transport, &mut host);
+
+        self.publish_state(handle);
+        for effect in effects.drain(..) {
+            match effect {
+                Effect::Complete(completion, ticket) => self.complete(handle, completion, ticket),
+                Effect::Raise(object, kind) => self.raise(object, kind),
+            }
+        }
+        self.effects = effects;
+        result
+    }
+}

@@ -1,0 +1,95 @@
+//! The adapters of a fabric: the objects that programs create on them, and the work they do.
+
+mod commands;
+mod completions;
+mod engine;
+mod events;
+mod host;
+mod links;
+mod path;
+mod processes;
+mod queue_pairs;
+mod regions;
+mod registry;
+mod report;
+mod schedule;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use softib_device::Result;
+use softib_device::protocol::Handle;
+use softib_device::shared::KeyTable;
+use softib_wire::Qpn;
+
+use self::completions::{Channel, CompletionQueue};
+use self::host::Effect;
+use self::links::Link;
+use self::processes::{Context, Process};
+use self::queue_pairs::{QueuePair, ReceiveQueue};
+use self::regions::Regions;
+use self::registry::Registry;
+use self::schedule::Schedule;
+use crate::Options;
+use crate::subnet::{NodeId, Subnet};
+
+type Table<T> = FxHashMap<Handle, T>;
+
+/// The handles that objects hold of each other are valid: the registry keeps an object alive while
+/// another depends on it, and a process outlives its objects.
+pub struct Adapters {
+    options: Options,
+    subnet: Subnet,
+    registry: Registry,
+    processes: Table<Process>,
+    contexts: Table<Context>,
+    regions: Regions,
+    channels: Table<Channel>,
+    completion_queues: Table<CompletionQueue>,
+    /// A queue pair's own receive queue has the queue pair's handle.
+    receive_queues: Table<ReceiveQueue>,
+    queue_pairs: Table<QueuePair>,
+    numbers: FxHashMap<(NodeId, Qpn), Handle>,
+    last_number: Qpn,
+    links: Table<Link>,
+    /// Queue pairs that a deferred command is waiting for. They get no direct path meanwhile.
+    wanted: FxHashSet<Handle>,
+    schedule: Schedule,
+    /// Scratch space, kept to save allocating it for each packet.
+    effects: Vec<Effect>,
+    buffers: [Vec<u8>; 2],
+    direct_messages: u64,
+    engine_packets: u64,
+}
+
+impl Adapters {
+    pub fn new(options: Options) -> Result<Self> {
+        Ok(Self {
+            options,
+            subnet: Subnet::default_fabric(),
+            registry: Registry::default(),
+            processes: Table::default(),
+            contexts: Table::default(),
+            regions: Regions::new()?,
+            channels: Table::default(),
+            completion_queues: Table::default(),
+            receive_queues: Table::default(),
+            queue_pairs: Table::default(),
+            numbers: FxHashMap::default(),
+            last_number: Qpn::default(),
+            links: Table::default(),
+            wanted: FxHashSet::default(),
+            schedule: Schedule::default(),
+            effects: Vec::new(),
+            buffers: Default::default(),
+            direct_messages: 0,
+            engine_packets: 0,
+        })
+    }
+
+    pub fn keys(&self) -> &KeyTable {
+        self.regions.table()
+    }
+
+    fn queue_pair_mut(&mut self, handle: Handle) -> &mut QueuePair {
+        self.queue_pairs.get_mut(&handle).expect("a live queue pair")
+    }
+}

@@ -1,0 +1,177 @@
+//! Handing a send queue back and forth between its poster and the engine.
+
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use softib_device::protocol::Handle;
+use softib_device::shared::{Need, Takeover};
+use softib_transport::{Address, State};
+use softib_wire::Qpn;
+
+use super::Adapters;
+
+const MAX_BATCH: u32 = 256;
+const FIRST_LOOK: Duration = Duration::from_micros(200);
+const LONGEST_LOOK: Duration = Duration::from_micros(1600);
+
+/// The daemon's eye on a queue whose poster has work waiting.
+#[derive(Clone, Copy)]
+struct Watch {
+    at: Instant,
+    interval: Duration,
+    taken: u32,
+}
+
+#[derive(Default)]
+pub struct PathState {
+    /// The poster has the path, or had it when the daemon last looked.
+    pub granted: bool,
+    /// The daemon has asked for it back.
+    revoking: bool,
+    /// Changes when a link closes, which makes the poster forget all that it knows.
+    pub generation: u32,
+    pub links: FxHashMap<(Address, Qpn), Handle>,
+    /// The engine takes this many more requests before it offers the path again. Were there no
+    /// such limit, a poster that keeps its queue full would never get it back.
+    pub allowance: u32,
+    /// The allowance of the last turn. It doubles for as long as the poster gets nothing done.
+    batch: u32,
+    taken_when_granted: u32,
+    watch: Option<Watch>,
+}
+
+impl PathState {
+    pub fn deadline(&self) -> Option<Instant> {
+        self.watch.map(|watch| watch.at)
+    }
+}
+
+impl Adapters {
+    fn may_grant(&self, handle: Handle) -> bool {
+        let queue_pair = &self.queue_pairs[&handle];
+        let owner = &self.processes[&queue_pair.home.process];
+        queue_pair.transport.state() == State::ReadyToSend
+            && owner.alive
+            && !owner.packets_only
+            && !self.wanted.contains(&handle)
+    }
+
+    /// Returns whether the engine has the send queue, taking it from the poster if that is due.
+    pub(super) fn claim_sends(&mut self, handle: Handle, now: Instant) -> bool {
+        let may_grant = self.may_grant(handle);
+        let queue_pair = self.queue_pair_mut(handle);
+        let (sends, path) = (&queue_pair.sends, &queue_pair.path);
+        let due = sends.dismiss(Need::Run) || !may_grant || path.revoking || !sends.is_granted();
+        if path.granted && !((due || self.is_stalled(handle, now)) && self.take_path(handle)) {
+            return false;
+        }
+        if !may_grant {
+            let queue_pair = self.queue_pair_mut(handle);
+            queue_pair.path.allowance = queue_pair.sends.slots();
+        }
+        true
+    }
+
+    /// Keeps the watch on a granted queue. True if work has waited a whole interval there.
+    fn is_stalled(&mut self, handle: Handle, now: Instant) -> bool {
+        let queue_pair = self.queue_pair_mut(handle);
+        let (sends, watch) = (&queue_pair.sends, &mut queue_pair.path.watch);
+        let taken = sends.taken();
+        let interval = match *watch {
+            Some(watch) if now < watch.at => return false,
+            Some(watch) if watch.taken == taken && sends.backlog() > 0 => return true,
+            Some(watch) if watch.taken != taken && watch.interval < LONGEST_LOOK => {
+                Some(2 * watch.interval)
+            }
+            Some(watch) => {
+                sends.dismiss(Need::Watch);
+                (sends.backlog() > 0).then_some(watch.interval)
+            }
+            None => (sends.is_asked(Need::Watch) || sends.backlog() > 0).then_some(FIRST_LOOK),
+        };
+        *watch = interval.map(|interval| Watch { at: now + interval, interval, taken });
+        false
+    }
+
+    /// Takes the path from the poster. `Err` names the link that it is busy on; it then hands the
+    /// path over by itself, and rings.
+    pub(super) fn try_take_path(&mut self, handle: Handle) -> Result<(), Handle> {
+        let queue_pair = self.queue_pair_mut(handle);
+        let (sends, path) = (&queue_pair.sends, &mut queue_pair.path);
+        if !path.granted {
+            return Ok(());
+        }
+        path.watch = None;
+        if let Takeover::Busy(link) = sends.take_over() {
+            path.revoking = true;
+            return Err(link);
+        }
+        sends.dismiss(Need::Watch);
+        let idle = sends.taken() == path.taken_when_granted;
+        path.batch = if idle { (2 * path.batch).clamp(1, MAX_BATCH) } else { 1 };
+        (path.granted, path.revoking, path.allowance) = (false, false, path.batch);
+        let links: Vec<_> = path.links.values().copied().collect();
+        links.into_iter().for_each(|link| self.wind_up(link));
+        Ok(())
+    }
+
+    pub(super) fn take_path(&mut self, handle: Handle) -> bool {
+        self.try_take_path(handle).is_ok()
+    }
+
+    /// After the engine's turn: gives the poster the path, or the engine another turn.
+    pub(super) fn offer_path(&mut self, handle: Handle, now: Instant) {
+        let queue_pair = &self.queue_pairs[&handle];
+        if !queue_pair.transport.is_requester_idle() || queue_pair.parked.is_some() {
+            return;
+        }
+        let waiting = queue_pair.sends.backlog() > 0;
+        if !self.may_grant(handle) || (waiting && queue_pair.path.allowance > 0) {
+            use State::*;
+            if waiting
+                && matches!(queue_pair.transport.state(), ReadyToSend | SendQueueError | Error)
+            {
+                self.schedule.enqueue(handle);
+            }
+            return;
+        }
+        self.close_outdated_link(handle);
+        let queue_pair = self.queue_pair_mut(handle);
+        let (sends, path) = (&queue_pair.sends, &mut queue_pair.path);
+        (path.granted, path.taken_when_granted) = (true, sends.taken());
+        sends.grant(path.generation);
+        self.is_stalled(handle, now);
+    }
+
+    /// Ready once no poster can touch the queue pair's state, and no link leads to it or from it.
+    pub(super) fn quiesce(&mut self, handle: Handle) -> Poll<()> {
+        let mut quiet = self.take_path(handle);
+        for link in self.links_of(handle) {
+            quiet &= self.withdraw(link);
+        }
+        if !quiet {
+            self.wanted.insert(handle);
+            return Poll::Pending;
+        }
+        self.queue_pair_mut(handle).path.batch = 0;
+        Poll::Ready(())
+    }
+
+    /// Call before trying the deferred commands again. Those that still wait will say so anew.
+    pub fn clear_wanted(&mut self) {
+        for queue_pair in self.wanted.drain().filter(|handle| self.queue_pairs.contains_key(handle))
+        {
+            self.schedule.enqueue(queue_pair);
+        }
+    }
+
+    /// Silences the queue pair of a process that has died, wherever its poster had got to.
+    pub(super) fn abandon(&mut self, handle: Handle) {
+        let queue_pair = self.queue_pair_mut(handle);
+        queue_pair.sends.surrender();
+        queue_pair.transport.fail();
+        self.take_path(handle);
+        self.publish_state(handle);
+    }
+}

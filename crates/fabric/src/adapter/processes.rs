@@ -1,0 +1,241 @@
+//! Attached processes, the contexts that they hold, and what is undone when they go.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Poll;
+
+use rustix::event::EventfdFlags;
+use softib_device::memory::{Probe, ProcessMemory};
+use softib_device::protocol::{Attach, Attached, ContextOpened, Handle, Message, OpenContext};
+use softib_device::shared::{Allocation, Allocator, Arena, ProcessBlock};
+use softib_device::{Errno, Error, Result};
+
+use super::events::EventSink;
+use super::registry::{Home, Kind};
+use super::{Adapters, Table};
+use crate::subnet::NodeId;
+
+pub struct Process {
+    pub pid: u32,
+    pub probe: Probe,
+    pub packets_only: bool,
+    pub alive: bool,
+    pub allocator: Arc<Allocator>,
+    pub arena: Arena,
+    pub block: ProcessBlock,
+    pub memory: Rc<ProcessMemory>,
+    doorbell: OwnedFd,
+    /// The queue pair behind each bell, and the bells that are free again.
+    bells: Vec<Handle>,
+    free_bells: Vec<u32>,
+    contexts: Vec<Handle>,
+    _space: Allocation,
+}
+
+impl Process {
+    pub fn next_bell(&self) -> Result<u32> {
+        let bell = self.free_bells.last().copied().unwrap_or(self.bells.len() as u32);
+        if bell == ProcessBlock::BELLS {
+            return Err(Error::new(
+                Errno::NOMEM,
+                format!("a process has at most {bell} queue pairs"),
+            ));
+        }
+        Ok(bell)
+    }
+
+    /// Gives [`Process::next_bell`] to a queue pair.
+    pub fn assign_bell(&mut self, queue_pair: Handle) {
+        match self.free_bells.pop() {
+            Some(bell) => self.bells[bell as usize] = queue_pair,
+            None => self.bells.push(queue_pair),
+        }
+    }
+
+    pub fn free_bell(&mut self, bell: u32) {
+        self.bells[bell as usize] = Handle::NONE;
+        self.free_bells.push(bell);
+    }
+}
+
+/// An open device. After a fork, several processes hold it, each with its own event queue.
+pub struct Context {
+    pub adapter: NodeId,
+    pub holders: Table<EventSink>,
+}
+
+pub fn duplicate(descriptor: impl AsFd) -> Result<OwnedFd> {
+    rustix::io::fcntl_dupfd_cloexec(descriptor, 0).map_err(Error::during("pass a descriptor"))
+}
+
+impl Adapters {
+    pub fn attach(
+        &mut self,
+        pid: u32,
+        request: Attach,
+        memory: OwnedFd,
+    ) -> Result<(Handle, Message)> {
+        let arena = Arena::create()?;
+        let allocator = Allocator::new(arena.queues.clone());
+        let space = allocator.allocate(ProcessBlock::LEN)?;
+        let doorbell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(Error::during("create a doorbell"))?;
+        let descriptors =
+            [self.keys().share()?, duplicate(arena.queues.file())?, duplicate(&doorbell)?];
+
+        let handle = self.registry.fresh_handle(|handle| self.processes.contains_key(handle));
+        let reply = Attached { block: space.offset(), process: handle, padding: 0 };
+        let process = Process {
+            pid,
+            probe: request.probe,
+            packets_only: request.packets_only || self.options.packets_only,
+            alive: true,
+            block: ProcessBlock::open(&arena.queues, space.offset())?,
+            memory: Rc::new(ProcessMemory::new(arena.data.clone(), memory, pid, request.probe)),
+            allocator,
+            arena,
+            doorbell,
+            bells: Vec::new(),
+            free_bells: Vec::new(),
+            contexts: Vec::new(),
+            _space: space,
+        };
+        self.processes.insert(handle, process);
+        Ok((handle, Message::reply(&reply).with_descriptors(descriptors)))
+    }
+
+    pub fn doorbell(&self, process: Handle) -> BorrowedFd<'_> {
+        self.processes[&process].doorbell.as_fd()
+    }
+
+    /// The doorbell is watched by its edges, so its count is never read.
+    pub fn answer_doorbell(&mut self, process: Handle) {
+        let Some(process) = self.processes.get(&process) else { return };
+        let bells = process.block.answer().into_iter();
+        for queue_pair in bells.filter_map(|bell| process.bells.get(bell as usize)?.some()) {
+            self.schedule.enqueue(queue_pair);
+        }
+    }
+
+    pub(super) fn process_mut(&mut self, handle: Handle) -> &mut Process {
+        self.processes.get_mut(&handle).expect("an attached process")
+    }
+
+    pub(super) fn open_context(&mut self, caller: Handle, request: OpenContext) -> Result<Message> {
+        let adapter = self.subnet.find_adapter(request.device)?;
+        let token = match request.token.some() {
+            None => self.registry.fresh_handle(|handle| self.contexts.contains_key(handle)),
+            Some(token) => match self.contexts.get(&token) {
+                Some(context)
+                    if context.adapter == adapter && !context.holders.contains_key(&caller) =>
+                {
+                    token
+                }
+                _ => return Err(Error::invalid("there is no such context to join")),
+            },
+        };
+        let sink = EventSink::new(&self.processes[&caller].allocator, request.events)?;
+        let reply = ContextOpened { block: sink.block(), token, padding: 0 };
+        let reply = Message::reply(&reply).with_descriptors([duplicate(sink.counter())?]);
+        let context =
+            self.contexts.entry(token).or_insert(Context { adapter, holders: Table::default() });
+        context.holders.insert(caller, sink);
+        self.process_mut(caller).contexts.push(token);
+        Ok(reply)
+    }
+
+    /// Where an object that `caller` creates in `context` belongs.
+    pub(super) fn home_in(&self, caller: Handle, context: Handle) -> Result<Home> {
+        match self.contexts.get(&context) {
+            Some(found) if found.holders.contains_key(&caller) => {
+                Ok(Home { adapter: found.adapter, context, process: caller })
+            }
+            _ => Err(Error::invalid("the context is not open in this process")),
+        }
+    }
+
+    /// Where `object` belongs, if it is of that kind and in a context that `caller` holds.
+    pub(super) fn home_of(&self, caller: Handle, object: Handle, kind: Kind) -> Result<Home> {
+        let record = self.registry.get(object).filter(|record| record.kind == kind);
+        let home = record
+            .map(|record| record.home)
+            .filter(|home| self.home_in(caller, home.context).is_ok());
+        home.ok_or_else(|| Error::invalid(format!("there is no such {}", kind.name())))
+    }
+
+    /// Destroys an object that nothing depends on. Returns the tickets of receives that go with it.
+    pub(super) fn destroy(&mut self, object: Handle, kind: Kind) -> Poll<Vec<u32>> {
+        let mut tickets = Vec::new();
+        match kind {
+            Kind::QueuePair => tickets = std::task::ready!(self.destroy_queue_pair(object)),
+            Kind::Region => std::task::ready!(self.revoke(object)),
+            Kind::SharedReceiveQueue => drop(self.receive_queues.remove(&object)),
+            Kind::CompletionQueue => drop(self.completion_queues.remove(&object)),
+            Kind::Channel => drop(self.channels.remove(&object)),
+            Kind::Domain => {}
+        }
+        self.forget_events_of(object);
+        self.registry.remove(object);
+        Poll::Ready(tickets)
+    }
+
+    /// Destroys a context's objects: those of `process`, or all of them.
+    fn clear_context(&mut self, context: Handle, process: Option<Handle>) -> Poll<()> {
+        let doomed: Vec<_> = (self.registry.in_context(context))
+            .filter(|(_, record)| {
+                process.is_none_or(|process| {
+                    record.home.process == process && record.kind != Kind::Domain
+                })
+            })
+            .map(|(object, record)| (object, record.kind))
+            .collect();
+        let mut outcome = Poll::Ready(());
+        for (object, kind) in doomed {
+            if self.registry.check_unused(object).is_err()
+                || self.destroy(object, kind).is_pending()
+            {
+                outcome = Poll::Pending;
+            }
+        }
+        outcome
+    }
+
+    pub(super) fn close_context(&mut self, process: Handle, context: Handle) -> Poll<()> {
+        let last = self.contexts[&context].holders.len() == 1;
+        std::task::ready!(self.clear_context(context, (!last).then_some(process)));
+        if last {
+            self.contexts.remove(&context);
+        } else if let Some(context) = self.contexts.get_mut(&context) {
+            context.holders.remove(&process);
+        }
+        self.process_mut(process).contexts.retain(|held| *held != context);
+        Poll::Ready(())
+    }
+
+    /// Destroys the objects of a process that has died. Its contexts stay for any forked child,
+    /// which shows by keeping the socket open.
+    pub fn bury(&mut self, process: Handle) -> Poll<()> {
+        let Some(found) = self.processes.get_mut(&process) else { return Poll::Ready(()) };
+        let contexts = found.contexts.clone();
+        if std::mem::take(&mut found.alive) {
+            let queue_pairs: Vec<_> = found.bells.iter().filter_map(|bell| bell.some()).collect();
+            queue_pairs.into_iter().for_each(|queue_pair| self.abandon(queue_pair));
+        }
+        let cleared =
+            contexts.into_iter().map(|context| self.clear_context(context, Some(process)));
+        if cleared.filter(Poll::is_pending).count() == 0 { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    /// Forgets a process whose socket has closed.
+    pub fn detach(&mut self, process: Handle) -> Poll<()> {
+        std::task::ready!(self.bury(process));
+        while let Some(&context) =
+            self.processes.get(&process).and_then(|found| found.contexts.last())
+        {
+            std::task::ready!(self.close_context(process, context));
+        }
+        self.processes.remove(&process);
+        Poll::Ready(())
+    }
+}

@@ -1,0 +1,285 @@
+//! Creating, changing and destroying queue pairs and shared receive queues.
+
+use std::task::Poll;
+use std::time::Instant;
+
+use rustc_hash::FxHashSet;
+use softib_device::protocol::{
+    CreateQueuePair, CreateSharedReceiveQueue, Created, Handle, ModifyQueuePair, QueuePairCreated,
+    QueueSize,
+};
+use softib_device::shared::{self, Allocation, Claimant, SegmentList, SendQueue};
+use softib_device::{Error, Result, limits};
+use softib_transport::{AttributeMask, Attributes, State};
+use softib_wire::Qpn;
+
+use super::Adapters;
+use super::engine::Parked;
+use super::path::PathState;
+use super::registry::{Home, Kind};
+use crate::subnet::{NodeId, PORT_MTU, PortId};
+
+/// Lower numbers are for management.
+const FIRST_NUMBER: u32 = 0x10;
+/// This one stands for multicast.
+const NUMBER_LIMIT: u32 = 0xff_ffff;
+
+pub struct ReceiveQueue {
+    pub shared: shared::ReceiveQueue,
+    pub size: QueueSize,
+    pub domain: Handle,
+    pub space: Allocation,
+}
+
+pub struct QueuePair {
+    pub transport: softib_transport::QueuePair,
+    pub home: Home,
+    pub domain: Handle,
+    pub send_completions: Handle,
+    pub receive_completions: Handle,
+    /// The queue pair's own handle, unless the receive queue is shared.
+    pub receives: Handle,
+    pub sends: SendQueue,
+    /// The state that the program can see.
+    pub published: State,
+    pub path: PathState,
+    /// The links that lead here.
+    pub inbound: FxHashSet<Handle>,
+    /// The target of the last request, whose answer is sent before the next request is.
+    pub awaited: Option<Handle>,
+    pub parked: Option<Box<Parked>>,
+    pub last_receive_reported: bool,
+    bell: u32,
+    _space: Allocation,
+}
+
+impl QueuePair {
+    pub fn port(&self) -> PortId {
+        PortId { node: self.home.adapter, number: self.transport.port() }
+    }
+}
+
+fn check_size(size: QueueSize) -> Result<()> {
+    limits::at_most("work requests", size.depth, limits::MAX_DEPTH)?;
+    limits::at_most("scatter/gather entries", size.segments, limits::MAX_SEGMENTS)
+}
+
+impl Adapters {
+    fn new_receive_queue(
+        &self,
+        home: Home,
+        domain: Handle,
+        size: QueueSize,
+    ) -> Result<ReceiveQueue> {
+        check_size(size)?;
+        let space = self.processes[&home.process]
+            .allocator
+            .allocate(shared::ReceiveQueue::len_for(size))?;
+        let shared = shared::ReceiveQueue::open(space.window(), space.offset(), size)?;
+        Ok(ReceiveQueue { shared, size, domain, space })
+    }
+
+    pub(super) fn create_shared_receive_queue(
+        &mut self,
+        caller: Handle,
+        request: CreateSharedReceiveQueue,
+    ) -> Result<Created> {
+        let CreateSharedReceiveQueue { domain, size } = request;
+        let home = Home { process: caller, ..self.home_of(caller, domain, Kind::Domain)? };
+        if size.depth == 0 {
+            return Err(Error::invalid("a shared receive queue needs at least one entry"));
+        }
+        let queue = self.new_receive_queue(home, domain, size)?;
+        let handle = self.registry.insert(Kind::SharedReceiveQueue, home, &[domain])?;
+        let reply = Created { block: queue.space.offset(), handle, capacity: size.depth };
+        self.receive_queues.insert(handle, queue);
+        Ok(reply)
+    }
+
+    /// Numbers go round, so that packets for a queue pair that is gone do not reach a new one.
+    fn fresh_number(&mut self, adapter: NodeId) -> Qpn {
+        loop {
+            self.last_number =
+                Qpn::new(((self.last_number.get() + 1) % NUMBER_LIMIT).max(FIRST_NUMBER));
+            if !self.numbers.contains_key(&(adapter, self.last_number)) {
+                return self.last_number;
+            }
+        }
+    }
+
+    pub(super) fn create_queue_pair(
+        &mut self,
+        caller: Handle,
+        request: CreateQueuePair,
+    ) -> Result<QueuePairCreated> {
+        let CreateQueuePair {
+            domain, send_completions, receive_completions, shared_receives, ..
+        } = request;
+        let home = Home { process: caller, ..self.home_of(caller, domain, Kind::Domain)? };
+        self.check_sibling(home, send_completions, Kind::CompletionQueue)?;
+        self.check_sibling(home, receive_completions, Kind::CompletionQueue)?;
+        check_size(request.send)?;
+        limits::at_most("inline bytes", request.inline, limits::MAX_INLINE)?;
+        let own_receives = match shared_receives.some() {
+            Some(queue) => {
+                self.check_sibling(home, queue, Kind::SharedReceiveQueue).map(|()| None)?
+            }
+            None => Some(self.new_receive_queue(home, domain, request.receive)?),
+        };
+        let owner = &self.processes[&caller];
+        let bell = owner.next_bell()?;
+        let space = owner.allocator.allocate(SendQueue::len_for(request.send, request.inline))?;
+        let sends = SendQueue::open(space.window(), space.offset(), request.send, request.inline)?;
+
+        let parents = [domain, send_completions, receive_completions, shared_receives];
+        let handle = self.registry.insert(Kind::QueuePair, home, &parents)?;
+        let number = self.fresh_number(home.adapter);
+        let reply = QueuePairCreated {
+            send_block: space.offset(),
+            receive_block: own_receives.as_ref().map_or(0, |queue| queue.space.offset()),
+            handle,
+            number,
+            bell,
+            padding: 0,
+        };
+        let queue_pair = QueuePair {
+            transport: softib_transport::QueuePair::new(number, request.service, PORT_MTU),
+            home,
+            domain,
+            send_completions,
+            receive_completions,
+            receives: shared_receives.some().unwrap_or(handle),
+            sends,
+            published: State::Reset,
+            path: PathState::default(),
+            inbound: FxHashSet::default(),
+            awaited: None,
+            parked: None,
+            last_receive_reported: false,
+            bell,
+            _space: space,
+        };
+        self.process_mut(caller).assign_bell(handle);
+        self.numbers.insert((home.adapter, number), handle);
+        self.receive_queues.extend(own_receives.map(|queue| (handle, queue)));
+        self.queue_pairs.insert(handle, queue_pair);
+        for queue in [send_completions, receive_completions] {
+            self.completion_queue_mut(queue).queue_pairs.insert(handle);
+        }
+        Ok(reply)
+    }
+
+    /// Checks the attributes that name something on the adapter.
+    fn check_placement(
+        &self,
+        queue_pair: &QueuePair,
+        new: &Attributes,
+        mask: AttributeMask,
+    ) -> Result<()> {
+        if mask.contains(AttributeMask::ALT_PATH) {
+            return Err(Error::unsupported("alternate paths"));
+        }
+        let mut port = queue_pair.port();
+        if mask.contains(AttributeMask::PORT) {
+            port.number = new.port;
+            self.subnet.require_port(port)?;
+        }
+        if mask.contains(AttributeMask::PKEY_INDEX)
+            && self.subnet.pkey(port, new.pkey_index).is_none()
+        {
+            return Err(Error::invalid(format!("there is no P_Key at index {}", new.pkey_index)));
+        }
+        if mask.contains(AttributeMask::AV) {
+            let address = &new.address;
+            if address.port != port.number {
+                let reason =
+                    format!("the path leaves by port {}, not the queue pair's", address.port);
+                return Err(Error::invalid(reason));
+            }
+            if address.global && address.source_gid_index != 0 {
+                return Err(Error::invalid(format!(
+                    "there is no GID at index {}",
+                    address.source_gid_index
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn modify_queue_pair(
+        &mut self,
+        caller: Handle,
+        request: ModifyQueuePair,
+    ) -> Result<Poll<Vec<u32>>> {
+        let ModifyQueuePair { queue_pair: handle, mask, attributes } = request;
+        self.home_of(caller, handle, Kind::QueuePair)?;
+        let refused = |error: softib_transport::TransitionError| Error::invalid(error.to_string());
+        let queue_pair = &self.queue_pairs[&handle];
+        let next = queue_pair.transport.check(&attributes, mask).map_err(refused)?;
+        self.check_placement(queue_pair, &attributes, mask)?;
+        if self.quiesce(handle).is_pending() {
+            return Ok(Poll::Pending);
+        }
+
+        let tickets = if next == State::Reset { self.discard_work(handle) } else { Vec::new() };
+        self.queue_pair_mut(handle).transport.modify(&attributes, mask).map_err(refused)?;
+        self.publish_state(handle);
+        // The caller may poll for the flushes, or post, as soon as it has the reply.
+        self.run(handle, Instant::now());
+        Ok(Poll::Ready(tickets))
+    }
+
+    /// Drops all posted work with no completions, and returns the tickets of receives in progress.
+    fn discard_work(&mut self, handle: Handle) -> Vec<u32> {
+        if let Some(ReceiveQueue { shared, .. }) = self.receive_queues.get(&handle) {
+            let offers = std::iter::from_fn(|| shared.peek(&mut SegmentList::new()));
+            offers
+                .take(shared.slots() as usize)
+                .for_each(|offer| _ = shared.claim(&offer, Claimant::ENGINE));
+        }
+        let queue_pair = self.queue_pair_mut(handle);
+        let sends = &queue_pair.sends;
+        sends.set_taken(sends.taken().wrapping_add(sends.backlog()));
+        (queue_pair.parked, queue_pair.last_receive_reported) = (None, false);
+        queue_pair.transport.held_tickets().collect()
+    }
+
+    pub(super) fn query_queue_pair(
+        &mut self,
+        caller: Handle,
+        handle: Handle,
+    ) -> Result<Attributes> {
+        self.home_of(caller, handle, Kind::QueuePair)?;
+        self.links_of(handle).into_iter().for_each(|link| self.collect(link));
+        Ok(self.queue_pairs[&handle].transport.attributes())
+    }
+
+    pub(super) fn destroy_queue_pair(&mut self, handle: Handle) -> Poll<Vec<u32>> {
+        std::task::ready!(self.quiesce(handle));
+        let queue_pair = self.queue_pairs.remove(&handle).expect("a live queue pair");
+        self.schedule.forget(handle);
+        self.receive_queues.remove(&handle);
+        self.numbers.remove(&(queue_pair.home.adapter, queue_pair.transport.number()));
+        self.process_mut(queue_pair.home.process).free_bell(queue_pair.bell);
+        for queue in [queue_pair.send_completions, queue_pair.receive_completions] {
+            self.completion_queue_mut(queue).queue_pairs.remove(&handle);
+        }
+        Poll::Ready(queue_pair.transport.held_tickets().collect())
+    }
+
+    /// Shows the program a change of state. In an error state, posters are locked out first, so
+    /// that whoever learns of the error finds that it has taken effect.
+    pub(super) fn publish_state(&mut self, handle: Handle) {
+        let queue_pair = self.queue_pair_mut(handle);
+        let state = queue_pair.transport.state();
+        if std::mem::replace(&mut queue_pair.published, state) == state {
+            return;
+        }
+        queue_pair.sends.set_state(state);
+        if state == State::Error {
+            self.take_path(handle);
+            self.withdraw_inbound(handle, None);
+        }
+        self.schedule.enqueue(handle);
+    }
+}

@@ -1,0 +1,145 @@
+//! Memory regions and their keys.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::task::Poll;
+
+use rustc_hash::FxHashMap;
+use softib_device::memory::{Extent, ProcessMemory};
+use softib_device::protocol::{Handle, Register, Registered};
+use softib_device::shared::{KeyTable, Region};
+use softib_device::{Errno, Error, Result, limits};
+use softib_transport::{Access, Fault, Segment};
+
+use super::registry::{Home, Kind};
+use super::{Adapters, Table};
+
+/// Freed slots rest until this many have gathered, so that a stale key stays stale for long.
+const RESTING_SLOTS: usize = 256;
+
+/// The daemon's own copy of a region, with all its extents and not only the largest.
+pub struct LiveRegion {
+    region: Region,
+    pub extents: Vec<Extent>,
+    pub memory: Rc<ProcessMemory>,
+}
+
+pub struct Regions {
+    table: KeyTable,
+    live: FxHashMap<u32, LiveRegion>,
+    /// The key of each region, until it is withdrawn and nobody is using it.
+    keys: Table<u32>,
+    /// The last key of each free slot.
+    free: VecDeque<u32>,
+    slots: u32,
+}
+
+impl Regions {
+    pub fn new() -> Result<Self> {
+        let table = KeyTable::create()?;
+        Ok(Self {
+            table,
+            live: FxHashMap::default(),
+            keys: Table::default(),
+            free: VecDeque::new(),
+            slots: 1,
+        })
+    }
+
+    pub fn table(&self) -> &KeyTable {
+        &self.table
+    }
+
+    /// The region that grants this access, and the address of `range` in its process.
+    pub fn locate(
+        &self,
+        domain: Handle,
+        range: Segment,
+        needs: Access,
+    ) -> Result<(&LiveRegion, u64), Fault> {
+        let live = self.live.get(&range.key).ok_or(Fault::Denied)?;
+        Ok((live, live.region.locate(domain, range, needs).ok_or(Fault::Denied)?))
+    }
+
+    fn publish(&mut self, live: LiveRegion) -> Result<u32> {
+        let reuse = self.free.len() > RESTING_SLOTS || self.slots == KeyTable::SLOTS;
+        let key = match self.free.front() {
+            Some(last) if reuse => last & !0xff | last.wrapping_add(1) & 0xff,
+            None if reuse => {
+                return Err(Error::new(Errno::NOMEM, "the fabric has no memory keys left"));
+            }
+            _ => self.slots << 8,
+        };
+        self.table.publish(key, &live.region)?;
+        if reuse {
+            self.free.pop_front();
+        } else {
+            self.slots += 1;
+        }
+        self.live.insert(key, live);
+        Ok(key)
+    }
+}
+
+fn check(request: &Register, extents: &[Extent]) -> Result<()> {
+    let Register { address, length, iova, access, .. } = *request;
+    if length > limits::MAX_REGION_SIZE || address.max(iova).checked_add(length).is_none() {
+        return Err(Error::invalid(format!("a region cannot have {length} bytes at {address:#x}")));
+    }
+    if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
+        && !access.contains(Access::LOCAL_WRITE)
+    {
+        return Err(Error::invalid("remote write and atomic access need local write access too"));
+    }
+    // Adapters translate by pages, and atomics rely on a word's alignment being kept.
+    if !(address ^ iova).is_multiple_of(rustix::param::page_size() as u64) {
+        return Err(Error::invalid("a region's iova must have its address's offset within a page"));
+    }
+    let end_of = |end: u64, next: &Extent| {
+        next.address.checked_add(next.length).filter(|_| end <= next.address)
+    };
+    extents
+        .iter()
+        .try_fold(0, end_of)
+        .map(drop)
+        .ok_or_else(|| Error::invalid("a region's extents are out of order"))
+}
+
+impl Adapters {
+    pub(super) fn register(
+        &mut self,
+        caller: Handle,
+        request: Register,
+        extents: Vec<Extent>,
+    ) -> Result<Registered> {
+        let Register { address, length, iova, domain, access } = request;
+        let home = Home { process: caller, ..self.home_of(caller, domain, Kind::Domain)? };
+        check(&request, &extents)?;
+        let overlap = |extent: &&Extent| {
+            (extent.address + extent.length)
+                .min(address + length)
+                .saturating_sub(extent.address.max(address))
+        };
+        let mapped = extents.iter().max_by_key(overlap).copied().unwrap_or_default();
+        let region = Region { domain, process: caller, access, iova, address, length, mapped };
+        let live = LiveRegion { region, extents, memory: self.processes[&caller].memory.clone() };
+
+        let handle = self.registry.insert(Kind::Region, home, &[domain])?;
+        let key = self.regions.publish(live).inspect_err(|_| self.registry.remove(handle))?;
+        self.regions.keys.insert(handle, key);
+        Ok(Registered { handle, key })
+    }
+
+    /// Ready once nothing can touch the region's memory any more.
+    pub(super) fn revoke(&mut self, region: Handle) -> Poll<()> {
+        let Some(&key) = self.regions.keys.get(&region) else { return Poll::Ready(()) };
+        self.regions.live.remove(&key);
+        self.regions.table.withdraw(key);
+        if self.processes.values().any(|process| process.alive && process.block.is_using(key)) {
+            return Poll::Pending;
+        }
+        self.regions.keys.remove(&region);
+        self.regions.free.push_back(key);
+        Poll::Ready(())
+    }
+}

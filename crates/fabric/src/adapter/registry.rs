@@ -1,0 +1,130 @@
+//! Who owns each object, what depends on it, and how many an adapter has.
+
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+use softib_device::protocol::Handle;
+use softib_device::{Errno, Error, Result, limits};
+
+use super::Table;
+use crate::subnet::NodeId;
+
+/// In an order in which they can be destroyed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    QueuePair,
+    SharedReceiveQueue,
+    CompletionQueue,
+    Channel,
+    Region,
+    Domain,
+}
+
+impl Kind {
+    fn name_and_limit(self) -> (&'static str, u32) {
+        match self {
+            Self::QueuePair => ("queue pair", limits::MAX_QUEUE_PAIRS),
+            Self::SharedReceiveQueue => ("shared receive queue", limits::MAX_SHARED_RECEIVE_QUEUES),
+            Self::CompletionQueue => ("completion queue", limits::MAX_COMPLETION_QUEUES),
+            Self::Channel => ("completion channel", limits::MAX_COMPLETION_QUEUES),
+            Self::Region => ("memory region", limits::MAX_REGIONS),
+            Self::Domain => ("protection domain", limits::MAX_DOMAINS),
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        self.name_and_limit().0
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Home {
+    pub adapter: NodeId,
+    pub context: Handle,
+    /// The process that created the object. Only a domain outlives it.
+    pub process: Handle,
+}
+
+pub struct Record {
+    pub kind: Kind,
+    pub home: Home,
+    parents: SmallVec<[Handle; 4]>,
+    dependents: u32,
+}
+
+#[derive(Default)]
+pub struct Registry {
+    last: u32,
+    records: Table<Record>,
+    by_context: BTreeSet<(Handle, Kind, Handle)>,
+    counts: FxHashMap<(NodeId, Kind), u32>,
+}
+
+impl Registry {
+    /// A handle that no object has and for which `taken` is false. They are reused only after
+    /// four billion others, so a stale one is refused and not mistaken.
+    pub fn fresh_handle(&mut self, taken: impl Fn(&Handle) -> bool) -> Handle {
+        loop {
+            // Zero is no handle, and the highest value names the engine as a claimant.
+            self.last = self.last % (u32::MAX - 1) + 1;
+            let handle = Handle(self.last);
+            if !self.records.contains_key(&handle) && !taken(&handle) {
+                return handle;
+            }
+        }
+    }
+
+    pub fn insert(&mut self, kind: Kind, home: Home, parents: &[Handle]) -> Result<Handle> {
+        let (name, limit) = kind.name_and_limit();
+        let count = self.counts.entry((home.adapter, kind)).or_default();
+        if *count == limit {
+            return Err(Error::new(
+                Errno::NOMEM,
+                format!("an adapter has at most {limit} {name}s"),
+            ));
+        }
+        *count += 1;
+        let parents: SmallVec<_> = parents.iter().filter_map(|parent| parent.some()).collect();
+        for parent in &parents {
+            self.records.entry(*parent).and_modify(|record| record.dependents += 1);
+        }
+        let handle = self.fresh_handle(|_| false);
+        self.records.insert(handle, Record { kind, home, parents, dependents: 0 });
+        self.by_context.insert((home.context, kind, handle));
+        Ok(handle)
+    }
+
+    pub fn get(&self, handle: Handle) -> Option<&Record> {
+        self.records.get(&handle)
+    }
+
+    pub fn check_unused(&self, handle: Handle) -> Result<()> {
+        match self.get(handle) {
+            Some(Record { kind, dependents: count @ 1.., .. }) => {
+                let reason = format!("the {} is in use by {count} other objects", kind.name());
+                Err(Error::new(Errno::BUSY, reason))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn remove(&mut self, handle: Handle) {
+        let Some(Record { kind, home, parents, .. }) = self.records.remove(&handle) else { return };
+        for parent in parents {
+            self.records.entry(parent).and_modify(|record| record.dependents -= 1);
+        }
+        self.counts.entry((home.adapter, kind)).and_modify(|count| *count -= 1);
+        self.by_context.remove(&(home.context, kind, handle));
+    }
+
+    /// A context's objects, with each before those that it depends on.
+    pub fn in_context(&self, context: Handle) -> impl Iterator<Item = (Handle, &Record)> {
+        let all = (context, Kind::QueuePair, Handle(0))..=(context, Kind::Domain, Handle(u32::MAX));
+        self.by_context.range(all).map(|(.., handle)| (*handle, &self.records[handle]))
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = &Record> {
+        self.records.values()
+    }
+}

@@ -1,0 +1,76 @@
+//! Gathers the fabric's status.
+
+use rustc_hash::FxHashMap;
+
+use super::Adapters;
+use super::registry::Kind;
+use crate::status::{self, Objects, Status};
+
+fn count(objects: &mut Objects, kind: Kind) {
+    *match kind {
+        Kind::QueuePair => &mut objects.queue_pairs,
+        Kind::SharedReceiveQueue => &mut objects.shared_receive_queues,
+        Kind::CompletionQueue => &mut objects.completion_queues,
+        Kind::Channel => &mut objects.channels,
+        Kind::Region => &mut objects.regions,
+        Kind::Domain => &mut objects.domains,
+    } += 1;
+}
+
+impl Adapters {
+    pub fn status(&mut self, persistent: bool) -> Status {
+        let links: Vec<_> = self.links.keys().copied().collect();
+        links.into_iter().for_each(|link| self.collect(link));
+
+        let mut by_adapter = FxHashMap::<_, Objects>::default();
+        let mut by_process = FxHashMap::<_, Objects>::default();
+        for record in self.registry.records() {
+            count(by_adapter.entry(record.home.adapter).or_default(), record.kind);
+            count(by_process.entry(record.home.process).or_default(), record.kind);
+        }
+        for context in self.contexts.values() {
+            by_adapter.entry(context.adapter).or_default().contexts += 1;
+            context
+                .holders
+                .keys()
+                .for_each(|holder| by_process.entry(*holder).or_default().contexts += 1);
+        }
+
+        let adapters = self.subnet.adapters().map(|(id, info)| {
+            let ports = (1..).zip(&self.subnet.node(id).ports).map(|(number, port)| {
+                let info = self.subnet.port_info(port);
+                status::Port {
+                    number,
+                    state: format!("{:?}", info.state).to_lowercase(),
+                    lid: port.lid.0,
+                    gid: port.gid.to_string(),
+                    mtu: info.mtu.bytes(),
+                    counters: port.counters,
+                }
+            });
+            status::Adapter {
+                name: info.name.to_string(),
+                guid: info.guid.to_string(),
+                ports: ports.collect(),
+                objects: by_adapter.remove(&id).unwrap_or_default(),
+            }
+        });
+        let mut processes: Vec<_> = (self.processes.iter())
+            .map(|(handle, process)| status::Process {
+                pid: process.pid,
+                objects: by_process.remove(handle).unwrap_or_default(),
+            })
+            .collect();
+        processes.sort_by_key(|process| process.pid);
+        Status {
+            pid: std::process::id(),
+            packets_only: self.options.packets_only,
+            persistent,
+            adapters: adapters.collect(),
+            processes,
+            direct_links: self.links.len(),
+            direct_messages: self.direct_messages,
+            engine_packets: self.engine_packets,
+        }
+    }
+}

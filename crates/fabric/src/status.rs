@@ -1,0 +1,61 @@
+//! What `softib status` shows. The field names are those of its JSON.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub pid: u32,
+    pub packets_only: bool,
+    /// It stays up until it is told to stop.
+    pub persistent: bool,
+    pub adapters: Vec<Adapter>,
+    pub processes: Vec<Process>,
+    /// Directions of connections that posters may serve themselves.
+    pub direct_links: usize,
+    pub direct_messages: u64,
+    pub engine_packets: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Adapter {
+    pub name: String,
+    pub guid: String,
+    pub ports: Vec<Port>,
+    pub objects: Objects,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Port {
+    pub number: u8,
+    pub state: String,
+    pub lid: u16,
+    pub gid: String,
+    pub mtu: u32,
+    pub counters: Counters,
+}
+
+/// Bytes run from the local route header to the invariant CRC.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counters {
+    pub sent_packets: u64,
+    pub sent_bytes: u64,
+    pub received_packets: u64,
+    pub received_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub objects: Objects,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Objects {
+    pub contexts: u32,
+    pub domains: u32,
+    pub regions: u32,
+    pub channels: u32,
+    pub completion_queues: u32,
+    pub shared_receive_queues: u32,
+    pub queue_pairs: u32,
+}
