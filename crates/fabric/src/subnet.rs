@@ -3,7 +3,7 @@
 use softib_device::protocol::{DeviceInfo, Name, PortInfo, PortState};
 use softib_device::{Errno, Error, Result};
 use softib_transport::{Address, Traffic};
-use softib_wire::{Gid, GlobalRoute, Guid, Lid, Mtu, Pkey, Route};
+use softib_wire::{Gid, Guid, Lid, Mtu, Pkey, Route};
 
 use crate::status::Counters;
 
@@ -176,16 +176,7 @@ impl Subnet {
 
     /// The route headers of a packet that leaves `from` for `address`.
     pub fn route(&self, from: PortId, address: &Address) -> Option<Route> {
-        let port = self.port(from)?;
-        let global = address.global.then_some(GlobalRoute {
-            source: port.gid,
-            destination: address.gid,
-            traffic_class: address.traffic_class,
-            flow_label: address.flow_label,
-            hop_limit: address.hop_limit,
-        });
-        let service_level = address.service_level & 0xf;
-        Some(Route { source: port.lid, destination: address.lid, service_level, global })
+        self.port(from).map(|port| address.route_from(port.lid, port.gid))
     }
 
     /// The way to the port that would accept such a packet, if there is one.

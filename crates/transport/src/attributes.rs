@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bitflags::bitflags;
-use softib_wire::{Gid, Lid, Mtu, Psn, Qpn};
+use softib_wire::{Gid, GlobalRoute, Lid, Mtu, Psn, Qpn, Route};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 use crate::Access;
@@ -53,6 +53,25 @@ pub struct Address {
     pub hop_limit: u8,
     pub traffic_class: u8,
     pub padding: [u8; 2],
+}
+
+impl Address {
+    /// The route headers of a packet that goes here from a port with this LID and GID.
+    pub fn route_from(&self, lid: Lid, gid: Gid) -> Route {
+        let global = self.global.then_some(GlobalRoute {
+            source: gid,
+            destination: self.gid,
+            traffic_class: self.traffic_class,
+            flow_label: self.flow_label,
+            hop_limit: self.hop_limit,
+        });
+        Route {
+            source: lid,
+            destination: self.lid,
+            service_level: self.service_level & 0xf,
+            global,
+        }
+    }
 }
 
 /// Which attributes a change sets. The values are those of `enum ibv_qp_attr_mask`.

@@ -84,10 +84,10 @@ const STAMP_AT: usize = 4;
 const ENTRY_AT: usize = 8;
 const PAYLOAD_AT: usize = ENTRY_AT + size_of::<Entry>();
 
+#[derive(Clone)]
 pub struct CompletionQueue {
     block: Block<Header>,
     window: Arc<Window>,
-    offset: u64,
 }
 
 impl CompletionQueue {
@@ -97,7 +97,7 @@ impl CompletionQueue {
     pub const ENGINE_LANE: u32 = 1;
 
     pub fn open(window: &Arc<Window>, offset: u64) -> Result<Self> {
-        Ok(Self { block: window.block(offset, Self::LEN)?, window: window.clone(), offset })
+        Ok(Self { block: window.block(offset, Self::LEN)?, window: window.clone() })
     }
 
     pub fn lane_len(entries: u32) -> usize {
@@ -132,8 +132,7 @@ impl CompletionQueue {
 
     fn open_lane(&self, index: u32, offset: u64, entries: u32) -> Result<Lane> {
         let slots = self.window.block(offset, Self::lane_len(entries))?;
-        let queue = Self::open(&self.window, self.offset)?;
-        Ok(Lane { queue, slots, index: index as usize, entries })
+        Ok(Lane { queue: self.clone(), slots, index: index as usize, entries })
     }
 
     pub fn arm(&self, solicited_only: bool) {

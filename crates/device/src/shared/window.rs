@@ -188,6 +188,12 @@ unsafe impl<H: Shared> Send for Block<H> {}
 // SAFETY: as for `Send`.
 unsafe impl<H: Shared> Sync for Block<H> {}
 
+impl<H> Clone for Block<H> {
+    fn clone(&self) -> Self {
+        Self { _window: self._window.clone(), ..*self }
+    }
+}
+
 impl<H: Shared> Deref for Block<H> {
     type Target = H;
 

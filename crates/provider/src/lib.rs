@@ -1,0 +1,19 @@
+//! The verbs as a set of traits, and the soft provider that implements them on a softib fabric.
+//!
+//! The C libraries and the safe Rust API are both written against these traits. Nothing here
+//! starts a thread or installs a signal handler.
+//!
+//! **Internal to softib:** any release may change this crate. Use `softib-access`.
+
+mod interface;
+mod pages;
+mod process;
+pub mod soft;
+
+pub use interface::*;
+pub use pages::SharedPages;
+pub use process::{ForkLocal, Uncancellable, lock};
+pub use softib_device::memory::Extent;
+pub use softib_device::protocol::{DeviceInfo, PortInfo, PortState, QueueSize};
+pub use softib_device::shared::EventKind;
+pub use softib_device::{Errno, Error, Result};

@@ -1,0 +1,110 @@
+//! Completion channels.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
+use softib_device::protocol::{CreateChannel, Handle};
+use softib_device::shared::{self, Counter};
+
+use super::context::SoftContext;
+use super::daemon_gone;
+use super::session::Session;
+use crate::{Channel, Result, lock};
+
+struct Member {
+    queue: shared::CompletionQueue,
+    token: u64,
+    taken: u32,
+}
+
+impl Member {
+    fn take_event(&mut self) -> Option<u64> {
+        (self.queue.events_beyond(self.taken) > 0).then(|| {
+            self.taken = self.taken.wrapping_add(1);
+            self.token
+        })
+    }
+}
+
+pub(super) struct SoftChannel {
+    context: Arc<SoftContext>,
+    session: Arc<Session>,
+    pub handle: Handle,
+    pub shared: Arc<shared::Channel>,
+    descriptor: OwnedFd,
+    members: Mutex<FxHashMap<Handle, Member>>,
+}
+
+impl SoftChannel {
+    pub fn create(context: Arc<SoftContext>) -> Result<Self> {
+        let session = context.holding()?.session.clone();
+        let (created, mut reply) =
+            session.connection.exchange(&CreateChannel { context: context.token })?;
+        let mut open = || {
+            let [counter] = reply.take_descriptors()?;
+            let shared = shared::Channel::open(
+                &session.arena.queues,
+                created.block,
+                Counter::open(counter),
+            )?;
+            Ok((session.waitable(&shared.counter)?, Arc::new(shared)))
+        };
+        let (descriptor, shared) = open().inspect_err(|_| _ = context.destroy(created.handle))?;
+        Ok(Self {
+            context,
+            session,
+            handle: created.handle,
+            shared,
+            descriptor,
+            members: Mutex::default(),
+        })
+    }
+
+    pub fn admit(&self, handle: Handle, queue: shared::CompletionQueue, token: u64) {
+        lock(&self.members).insert(handle, Member { queue, token, taken: 0 });
+    }
+
+    /// Destroys a member by calling `destroy`, drops its unread events and counts the read ones.
+    pub fn expel(&self, handle: Handle, destroy: impl FnOnce() -> Result<()>) -> Result<u32> {
+        let mut members = lock(&self.members);
+        // The count is gone with the queue. It cannot rise meanwhile unless destroying fails.
+        let unread =
+            members.get(&handle).map_or(0, |member| member.queue.events_beyond(member.taken));
+        destroy()?;
+        (0..unread).take_while(|_| self.shared.counter.lower()).for_each(drop);
+        Ok(members.remove(&handle).map_or(0, |member| member.taken))
+    }
+}
+
+impl Channel for SoftChannel {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+
+    fn next_event(&self) -> Result<Option<u64>> {
+        let mut members = lock(&self.members);
+        while self.shared.counter.lower() {
+            let mut hints = std::iter::from_fn(|| self.shared.next_hint());
+            let hinted = hints.find_map(|hint| members.get_mut(&hint)?.take_event());
+            if let Some(token) =
+                hinted.or_else(|| members.values_mut().find_map(Member::take_event))
+            {
+                return Ok(Some(token));
+            }
+        }
+        if self.session.keys.is_daemon_alive() {
+            return Ok(None);
+        }
+        // Every armed queue wakes once more, so that the program polls for its flushed requests.
+        let last_event = |member: &mut Member| {
+            member.queue.fire(true);
+            member.take_event()
+        };
+        members.values_mut().find_map(last_event).map(Some).ok_or_else(daemon_gone)
+    }
+
+    fn destroy(&self) -> Result<()> {
+        self.context.destroy(self.handle).map(drop)
+    }
+}

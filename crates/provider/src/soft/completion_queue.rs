@@ -1,0 +1,227 @@
+//! Polling for completions.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
+use softib_device::protocol::{CreateCompletionQueue, Handle};
+use softib_device::shared::{self, Carried, CompletionReader, Entry, Posted, SegmentList};
+use softib_transport::{Access, Completion, CompletionKind, Status, pieces};
+use softib_wire::Qpn;
+
+use super::channel::SoftChannel;
+use super::context::{Holding, SoftContext};
+use super::links::Outlet;
+use super::poster::{Stalled, WorkQueues};
+use crate::{CompletionQueue, Reported, Result, lock};
+
+/// After this many empty polls in a row the core is offered to others. Whoever is to produce the
+/// completion may be waiting for it.
+const POLLS_BEFORE_YIELD: u32 = 512;
+
+type Payload = [u8; Carried::MAX];
+
+struct Poller {
+    reader: CompletionReader,
+    /// Entries that were taken out of the lanes in order to remove others from among them.
+    spilled: VecDeque<(Entry, Payload)>,
+    queue_pairs: FxHashMap<Qpn, Arc<WorkQueues>>,
+    empty_polls: u32,
+}
+
+pub(super) struct SoftCompletionQueue {
+    context: Arc<SoftContext>,
+    holding: Arc<Holding>,
+    pub handle: Handle,
+    capacity: u32,
+    shared: shared::CompletionQueue,
+    channel: Option<Arc<SoftChannel>>,
+    pub stalled: Arc<Stalled>,
+    poller: Mutex<Poller>,
+}
+
+impl SoftCompletionQueue {
+    pub fn create(
+        context: Arc<SoftContext>,
+        entries: u32,
+        channel: Option<Arc<SoftChannel>>,
+        token: u64,
+    ) -> Result<Self> {
+        let holding = context.holding()?;
+        let channel_handle = channel.as_ref().map_or(Handle::NONE, |channel| channel.handle);
+        let created = context.call(&CreateCompletionQueue {
+            context: context.token,
+            channel: channel_handle,
+            entries,
+        })?;
+        let shared = shared::CompletionQueue::open(&holding.session.arena.queues, created.block)
+            .inspect_err(|_| _ = context.destroy(created.handle))?;
+        if let Some(channel) = &channel {
+            channel.admit(created.handle, shared.clone(), token);
+        }
+        holding.events.watch(created.handle, token);
+        let poller = Poller {
+            reader: CompletionReader::new(shared.clone()),
+            spilled: VecDeque::new(),
+            queue_pairs: FxHashMap::default(),
+            empty_polls: 0,
+        };
+        Ok(Self {
+            context,
+            holding,
+            handle: created.handle,
+            capacity: created.capacity,
+            shared,
+            channel,
+            stalled: Arc::default(),
+            poller: Mutex::new(poller),
+        })
+    }
+
+    /// The way for this process's own posters into the queue.
+    pub fn outlet(&self) -> Result<Outlet> {
+        Ok(Outlet {
+            queue: self.handle,
+            lane: self.shared.lane(shared::CompletionQueue::OWNER_LANE)?,
+            channel: self.channel.as_ref().map(|channel| channel.shared.clone()),
+        })
+    }
+
+    pub fn attach(&self, queues: &Arc<WorkQueues>) {
+        lock(&self.poller).queue_pairs.insert(queues.number, queues.clone());
+    }
+
+    /// Removes the completions of a queue pair that has been reset or destroyed.
+    pub fn purge(&self, queues: &WorkQueues, detach: bool) {
+        let Poller { reader, spilled, queue_pairs, .. } = &mut *lock(&self.poller);
+        let mut payload = [0; _];
+        // Other queue pairs may be adding entries, but all of this one's are there already.
+        for _ in 0..self.shared.unpolled() + u64::from(self.capacity) {
+            let Ok(Some(entry)) = reader.next(&mut payload) else { break };
+            spilled.push_back((entry, payload));
+        }
+        spilled.retain(|(entry, _)| {
+            let is_ours = entry.completion.queue_pair == queues.number;
+            if is_ours && entry.completion.kind.is_receive() {
+                queues.receives.retire(entry.ticket);
+            }
+            !is_ours
+        });
+        if detach {
+            queue_pairs.remove(&queues.number);
+        }
+    }
+
+    /// With the daemon dead, nobody else will end the requests that are left.
+    #[cold]
+    fn flush_orphans(&self, poller: &mut Poller) {
+        let mut posted = Posted::empty();
+        for queues in poller.queue_pairs.values() {
+            let mut flush = |ticket, id, kind| {
+                let completion = Completion::new(id, queues.number, kind, Status::Flushed);
+                poller
+                    .spilled
+                    .push_back((Entry { completion, ticket, ..Entry::default() }, [0; _]));
+            };
+            if queues.outlet.queue == self.handle {
+                for ticket in queues.unretired_tickets() {
+                    if queues.sends.read(ticket, &mut posted) {
+                        flush(ticket, posted.work.id, posted.work.opcode.completion_kind());
+                    }
+                }
+            }
+            if queues.receive_completions == self.handle && !queues.shares_receives {
+                let outstanding = queues.receives.outstanding().into_iter();
+                outstanding.for_each(|(slot, id)| flush(slot, id, CompletionKind::Receive));
+            }
+        }
+    }
+}
+
+/// Puts a message that rode in its completion into the receive's buffers.
+#[inline]
+fn scatter(queues: &WorkQueues, entry: &Entry, payload: &Payload) -> Option<()> {
+    let (session, receives, mut segments) = (&queues.session, &queues.receives, SegmentList::new());
+    receives.shared.read(entry.ticket, &mut segments);
+    let mut rest = payload.get(..entry.carried.length.into())?;
+    for piece in pieces(&segments, entry.carried.offset.into(), rest.len() as u32) {
+        let bytes = rest.split_off(..piece.length as usize)?;
+        let _hazard = session.block.hazard(queues.bell, [piece.key, 0]);
+        session.visit_own(receives.domain, piece, Access::LOCAL_WRITE, |offset, to, len| {
+            // SAFETY: the target lies in a region that the program registered as writable, and
+            // the hazard keeps it registered. The visits add up to the length of `bytes`.
+            unsafe { to.copy_from_nonoverlapping(bytes.as_ptr().add(offset), len) };
+            Some(())
+        })?;
+    }
+    Some(())
+}
+
+impl CompletionQueue for SoftCompletionQueue {
+    fn handle(&self) -> u32 {
+        self.handle.0
+    }
+
+    fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
+    fn poll(&self, most: usize, sink: &mut dyn FnMut(&Completion)) -> Result<usize> {
+        self.stalled.retry();
+        let (mut poller, mut count, mut payload) = (lock(&self.poller), 0, [0; _]);
+        while count < most {
+            let spilled = poller.spilled.pop_front().map(|(entry, bytes)| {
+                payload = bytes;
+                entry
+            });
+            let next =
+                if spilled.is_some() { spilled } else { poller.reader.next(&mut payload)? };
+            let Some(mut entry) = next else { break };
+            let Some(queues) = poller.queue_pairs.get(&entry.completion.queue_pair) else {
+                continue;
+            };
+            if entry.completion.kind.is_receive() {
+                if entry.carried.length > 0 && scatter(queues, &entry, &payload).is_none() {
+                    entry.completion.status = Status::LocalProtection;
+                    queues.fail();
+                }
+                queues.receives.retire(entry.ticket);
+            } else {
+                queues.retire_sends_through(entry.ticket);
+            }
+            sink(&entry.completion);
+            count += 1;
+        }
+
+        if count > 0 || most == 0 {
+            poller.empty_polls = 0;
+        } else if !self.holding.session.keys.is_daemon_alive() {
+            self.flush_orphans(&mut poller);
+            if !poller.spilled.is_empty() {
+                drop(poller);
+                return self.poll(most, sink);
+            }
+        } else {
+            poller.empty_polls = poller.empty_polls.wrapping_add(1);
+            if poller.empty_polls.is_multiple_of(POLLS_BEFORE_YIELD) {
+                drop(poller);
+                std::thread::yield_now();
+            }
+        }
+        Ok(count)
+    }
+
+    fn arm(&self, solicited_only: bool) {
+        self.shared.arm(solicited_only);
+    }
+
+    fn destroy(&self) -> Result<Reported> {
+        let destroy = || self.context.destroy(self.handle).map(drop);
+        let completion_events = match &self.channel {
+            Some(channel) => channel.expel(self.handle, destroy)?,
+            None => destroy().map(|()| 0)?,
+        };
+        let async_events = self.holding.events.forget(self.handle, &self.holding.session);
+        Ok(Reported { async_events, completion_events })
+    }
+}

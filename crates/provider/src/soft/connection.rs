@@ -1,0 +1,93 @@
+//! The socket to the daemon, shared by a process's threads.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Condvar, Mutex, PoisonError};
+
+use softib_device::folder;
+use softib_device::protocol::{self, Command, Hello, Message};
+
+use super::daemon_gone;
+use crate::{Errno, Error, Result, lock};
+
+/// A reply may be deferred for as long as a peer is stopped. So that it holds up no other thread,
+/// whichever waits first reads for all.
+pub struct Connection {
+    socket: OwnedFd,
+    last_serial: AtomicU32,
+    inbox: Mutex<Inbox>,
+    delivered: Condvar,
+}
+
+struct Inbox {
+    replies: Vec<Message>,
+    /// Absent while a thread is reading.
+    buffer: Option<Vec<u8>>,
+}
+
+impl Connection {
+    /// Fails with `ENOENT` or `ECONNREFUSED` if no fabric is running in `folder`.
+    pub fn open(folder: &Path) -> Result<Self> {
+        let socket = folder::open_private(folder)
+            .and_then(|folder| protocol::connect(folder).map_err(Error::during("reach the fabric")))
+            .map_err(|error| match error.errno {
+                errno @ (Errno::NOENT | Errno::CONNREFUSED) => {
+                    Error::new(errno, format!("no fabric is running in {folder:?}"))
+                }
+                _ => error,
+            })?;
+        let inbox = Inbox { replies: Vec::new(), buffer: Some(vec![0; protocol::MAX_MESSAGE_LEN]) };
+        let connection = Self {
+            socket,
+            last_serial: AtomicU32::new(0),
+            inbox: Mutex::new(inbox),
+            delivered: Condvar::new(),
+        };
+        connection.call(&Hello::this_version())?;
+        Ok(connection)
+    }
+
+    pub fn call<C: Command>(&self, command: &C) -> Result<C::Reply> {
+        self.exchange(command).map(|(reply, _)| reply)
+    }
+
+    /// Also returns the whole reply, for its trailer and descriptors.
+    pub fn exchange<C: Command>(&self, command: &C) -> Result<(C::Reply, Message)> {
+        let reply = self.send(Message::request(command))?;
+        Ok((reply.core(C::NAME)?, reply))
+    }
+
+    pub fn send(&self, request: Message) -> Result<Message> {
+        let serial = self.last_serial.fetch_add(1, Relaxed);
+        let failure = |errno| match errno {
+            Errno::PIPE | Errno::CONNRESET => daemon_gone(),
+            _ => Error::during("talk to the fabric")(errno),
+        };
+        protocol::send(&self.socket, &Message { serial, ..request }).map_err(failure)?;
+
+        let mut inbox = lock(&self.inbox);
+        loop {
+            if let Some(index) = inbox.replies.iter().position(|reply| reply.serial == serial) {
+                return inbox.replies.swap_remove(index).accepted();
+            }
+            let Some(mut buffer) = inbox.buffer.take() else {
+                inbox = self.delivered.wait(inbox).unwrap_or_else(PoisonError::into_inner);
+                continue;
+            };
+            drop(inbox);
+            let received = protocol::receive(&self.socket, &mut buffer);
+            inbox = lock(&self.inbox);
+            inbox.buffer = Some(buffer);
+            self.delivered.notify_all();
+            inbox.replies.push(received.map_err(failure)?);
+        }
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

@@ -1,0 +1,186 @@
+//! An open device.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Mutex};
+
+use softib_device::limits;
+use softib_device::protocol::{
+    CloseContext, Command, CreateDomain, Destroy, Handle, OpenContext, QueryGid, QueryPkey,
+    QueryPort,
+};
+use softib_device::shared::{Counter, EventMask, EventQueue};
+use softib_wire::{Gid, Pkey};
+
+use super::channel::SoftChannel;
+use super::completion_queue::SoftCompletionQueue;
+use super::domain::SoftDomain;
+use super::events::Events;
+use super::session::Session;
+use super::{Soft, downcast};
+use crate::{
+    AsyncEvent, Channel, CompletionQueue, Context, DeviceInfo, Domain, Errno, ForkLocal, Limits,
+    PortInfo, QueueSize, Result, SharedPages, lock,
+};
+
+/// One process's hold on a context.
+pub(super) struct Holding {
+    pub session: Arc<Session>,
+    pub events: Events,
+}
+
+pub(super) struct SoftContext {
+    soft: Soft,
+    info: DeviceInfo,
+    pub token: Handle,
+    holding: ForkLocal<Mutex<Option<Arc<Holding>>>>,
+    descriptor: OwnedFd,
+    pub address_handles: AtomicU32,
+}
+
+/// Opens or joins a context, and returns its token and event descriptor too.
+fn hold(soft: &Soft, info: &DeviceInfo, token: Handle) -> Result<(Arc<Holding>, Handle, OwnedFd)> {
+    let session = soft.session()?;
+    let request =
+        OpenContext { device: info.guid, events: EventMask::ASYNCHRONOUS, token, padding: 0 };
+    let (opened, mut reply) = session.connection.exchange(&request)?;
+    let mut finish = || {
+        let [counter] = reply.take_descriptors()?;
+        let queue = EventQueue::open(&session.arena.queues, opened.block, Counter::open(counter))?;
+        let descriptor = session.waitable(&queue.counter)?;
+        let holding =
+            Holding { events: Events::new(queue, opened.token), session: session.clone() };
+        Ok((Arc::new(holding), opened.token, descriptor))
+    };
+    finish().inspect_err(|_| _ = session.connection.call(&CloseContext { context: opened.token }))
+}
+
+impl SoftContext {
+    pub fn open(soft: Soft, info: DeviceInfo) -> Result<Arc<Self>> {
+        let (holding, token, descriptor) = hold(&soft, &info, Handle::NONE)?;
+        let context = Self {
+            soft,
+            info,
+            token,
+            holding: ForkLocal::new(),
+            descriptor,
+            address_handles: 0.into(),
+        };
+        *lock(context.holding.get()) = Some(holding);
+        Ok(Arc::new(context))
+    }
+
+    /// A forked child joins the context on first use, and from then on gets its own events.
+    pub fn holding(&self) -> Result<Arc<Holding>> {
+        let mut slot = lock(self.holding.get());
+        if let Some(holding) = &*slot {
+            return Ok(holding.clone());
+        }
+        let (holding, _, descriptor) = hold(&self.soft, &self.info, self.token)?;
+        let _ = rustix::fs::fcntl_getfl(&self.descriptor)
+            .and_then(|flags| rustix::fs::fcntl_setfl(&descriptor, flags));
+        // SAFETY: both descriptors are ours. The program knows the old one's number, which stays open.
+        unsafe { libc::dup3(descriptor.as_raw_fd(), self.descriptor.as_raw_fd(), libc::O_CLOEXEC) };
+        Ok(slot.insert(holding).clone())
+    }
+
+    pub fn call<C: Command>(&self, command: &C) -> Result<C::Reply> {
+        self.holding()?.session.connection.call(command)
+    }
+
+    /// Returns the tickets of the receives that went with the object. It is no failure if the
+    /// object has gone already, with the daemon or with the parent process that made it.
+    pub fn destroy(&self, object: Handle) -> Result<Vec<u32>> {
+        match self
+            .holding()
+            .and_then(|holding| holding.session.connection.exchange(&Destroy { object }))
+        {
+            Ok(((), reply)) => reply.trailer(Destroy::NAME),
+            Err(error) if is_gone(error.errno) => Ok(Vec::new()),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn port(&self, port: u8) -> QueryPort {
+        QueryPort { device: self.info.guid, port, padding: [0; _] }
+    }
+}
+
+pub(super) fn is_gone(errno: Errno) -> bool {
+    matches!(errno, Errno::IO | Errno::NOENT | Errno::CONNREFUSED)
+}
+
+impl Context for SoftContext {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn limits(&self) -> Limits {
+        Limits {
+            domains: limits::MAX_DOMAINS,
+            regions: limits::MAX_REGIONS,
+            region_size: limits::MAX_REGION_SIZE,
+            address_handles: limits::MAX_ADDRESS_HANDLES,
+            queue_pairs: limits::MAX_QUEUE_PAIRS,
+            shared_receive_queues: limits::MAX_SHARED_RECEIVE_QUEUES,
+            completion_queues: limits::MAX_COMPLETION_QUEUES,
+            completions: limits::MAX_COMPLETIONS,
+            queue: QueueSize { depth: limits::MAX_DEPTH, segments: limits::MAX_SEGMENTS },
+            message_size: limits::MAX_MESSAGE,
+            read_depth: limits::MAX_READ_DEPTH,
+        }
+    }
+
+    fn query_port(&self, port: u8) -> Result<PortInfo> {
+        self.call(&self.port(port))
+    }
+
+    fn query_gid(&self, port: u8, index: u32) -> Result<Gid> {
+        self.call(&QueryGid { port: self.port(port), index: index.into() })
+    }
+
+    fn query_pkey(&self, port: u8, index: u32) -> Result<Pkey> {
+        self.call(&QueryPkey { port: self.port(port), index: index.into() })
+    }
+
+    fn event_descriptor(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+
+    fn next_event(&self) -> Result<Option<AsyncEvent>> {
+        let holding = self.holding()?;
+        holding.events.next(&holding.session)
+    }
+
+    fn allocate(&self, len: usize) -> Result<SharedPages> {
+        Ok(SharedPages { allocation: self.holding()?.session.pages.allocate(len)?, len })
+    }
+
+    fn create_domain(self: Arc<Self>) -> Result<Arc<dyn Domain>> {
+        let handle = self.call(&CreateDomain { context: self.token })?;
+        Ok(Arc::new(SoftDomain::new(self, handle)))
+    }
+
+    fn create_channel(self: Arc<Self>) -> Result<Arc<dyn Channel>> {
+        Ok(Arc::new(SoftChannel::create(self)?))
+    }
+
+    fn create_completion_queue(
+        self: Arc<Self>,
+        entries: u32,
+        channel: Option<Arc<dyn Channel>>,
+        token: u64,
+    ) -> Result<Arc<dyn CompletionQueue>> {
+        let channel = channel.map(|channel| downcast(channel)).transpose()?;
+        Ok(Arc::new(SoftCompletionQueue::create(self, entries, channel, token)?))
+    }
+
+    fn close(&self) -> Result<()> {
+        // A child that never used the context has nothing to close.
+        let Some(holding) = lock(self.holding.get()).clone() else { return Ok(()) };
+        match holding.session.connection.call(&CloseContext { context: self.token }) {
+            Err(error) if !is_gone(error.errno) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}

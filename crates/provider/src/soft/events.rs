@@ -1,0 +1,86 @@
+//! Reading asynchronous events.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+
+use rustc_hash::FxHashMap;
+use softib_device::protocol::{Handle, RefillEvents};
+use softib_device::shared::{EventQueue, QueuedEvent};
+
+use super::daemon_gone;
+use super::session::Session;
+use crate::{AsyncEvent, EventKind, Result, lock};
+
+struct Subject {
+    token: u64,
+    reported: u32,
+}
+
+struct Reader {
+    queue: EventQueue,
+    /// Taken from the queue in order to look through them, and still counted.
+    waiting: VecDeque<QueuedEvent>,
+    subjects: FxHashMap<Handle, Subject>,
+    death_reported: bool,
+}
+
+pub(super) struct Events {
+    context: Handle,
+    reader: Mutex<Reader>,
+}
+
+impl Events {
+    pub fn new(queue: EventQueue, context: Handle) -> Self {
+        let reader = Reader {
+            queue,
+            waiting: VecDeque::new(),
+            subjects: FxHashMap::default(),
+            death_reported: false,
+        };
+        Self { context, reader: Mutex::new(reader) }
+    }
+
+    pub fn watch(&self, object: Handle, token: u64) {
+        lock(&self.reader).subjects.insert(object, Subject { token, reported: 0 });
+    }
+
+    fn refill(&self, reader: &Reader, session: &Session) {
+        if reader.waiting.is_empty() && reader.queue.take_backlogged() {
+            // If the daemon has gone, so have the events that it kept.
+            let _ = session.connection.call(&RefillEvents { context: self.context });
+        }
+    }
+
+    pub fn next(&self, session: &Session) -> Result<Option<AsyncEvent>> {
+        let reader = &mut *lock(&self.reader);
+        while reader.queue.counter.lower() {
+            let event = reader.waiting.pop_front().or_else(|| reader.queue.pop());
+            self.refill(reader, session);
+            if let Some(QueuedEvent { kind, subject, .. }) = event
+                && let Some(subject) = reader.subjects.get_mut(&Handle(subject))
+            {
+                subject.reported = subject.reported.wrapping_add(1);
+                return Ok(Some(AsyncEvent { kind, token: subject.token }));
+            }
+        }
+        if session.keys.is_daemon_alive() {
+            Ok(None)
+        } else if std::mem::replace(&mut reader.death_reported, true) {
+            Err(daemon_gone())
+        } else {
+            Ok(Some(AsyncEvent { kind: EventKind::InternalError, token: 0 }))
+        }
+    }
+
+    /// Drops the unread events of an object that has been destroyed, and counts the read ones.
+    pub fn forget(&self, object: Handle, session: &Session) -> u32 {
+        let reader = &mut *lock(&self.reader);
+        if session.incarnation.is_current() {
+            let Reader { queue, waiting, .. } = reader;
+            waiting.extend(std::iter::from_fn(|| queue.pop()));
+            waiting.retain(|event| event.subject != object.0 || !queue.counter.lower());
+            self.refill(reader, session);
+        }
+        reader.subjects.remove(&object).map_or(0, |subject| subject.reported)
+    }
+}

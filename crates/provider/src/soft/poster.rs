@@ -1,0 +1,323 @@
+//! Posting: a request is carried out on the spot if it can be, and otherwise left in the ring.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, fence};
+use std::sync::{Arc, Mutex, Weak};
+
+use arrayvec::ArrayVec;
+use softib_device::limits::MAX_INLINE;
+use softib_device::protocol::{Handle, ModifyQueuePair};
+use softib_device::shared::{Body, Need, Posted, SendQueue};
+use softib_transport::{
+    AttributeMask, Attributes, Segment, SendFlags, SendWork, State, total_length,
+};
+use softib_wire::{Qpn, Service};
+
+use super::direct::Halt;
+use super::links::{Links, Outlet};
+use super::receives::Receives;
+use super::session::Session;
+use crate::{Capacity, Errno, Error, Posting, Result, Uncancellable, lock};
+
+/// The data path of a queue pair. Its completion queues hold it too.
+pub(super) struct WorkQueues {
+    pub session: Arc<Session>,
+    pub handle: Handle,
+    pub number: Qpn,
+    pub bell: u32,
+    pub domain: Handle,
+    pub service: Service,
+    pub capacity: Capacity,
+    pub signal_all: bool,
+    pub sends: SendQueue,
+    pub outlet: Outlet,
+    pub receives: Arc<Receives>,
+    pub shares_receives: bool,
+    pub receive_completions: Handle,
+    pub stall_lists: [Arc<Stalled>; 2],
+    pub progress: Progress,
+}
+
+#[derive(Default)]
+pub(super) struct Progress {
+    poster: Mutex<Poster>,
+    /// The first ticket whose slot is not free again.
+    retired: AtomicU32,
+    /// Whether the queue pair is on each of its stall lists.
+    listed: [AtomicBool; 2],
+}
+
+#[derive(Default)]
+struct Poster {
+    next_ticket: u32,
+    links: Links,
+    closing: bool,
+}
+
+/// The queue pairs that have requests in their ring, which polling one completion queue retries.
+#[derive(Default)]
+pub(super) struct Stalled {
+    any: AtomicBool,
+    /// Each with the index of this list among its own two.
+    queue_pairs: Mutex<Vec<(Weak<WorkQueues>, usize)>>,
+}
+
+impl Stalled {
+    #[inline]
+    pub fn retry(&self) {
+        if self.any.load(Relaxed) {
+            self.retry_each();
+        }
+    }
+
+    fn retry_each(&self) {
+        let Ok(mut queue_pairs) = self.queue_pairs.try_lock() else { return };
+        queue_pairs
+            .retain(|(queues, list)| queues.upgrade().is_some_and(|queues| queues.retry(*list)));
+        self.any.store(!queue_pairs.is_empty(), Relaxed);
+    }
+}
+
+impl WorkQueues {
+    #[inline]
+    fn check(&self, Posting { work, segments }: &Posting<'_>) -> Result<()> {
+        let operation = work.opcode.operation();
+        if !self.service.offers(operation) {
+            return Err(Error::invalid("the queue pair's type does not have this operation"));
+        }
+        if segments.len() > self.capacity.send.segments as usize && !is_inline(work) {
+            return Err(Error::new(
+                Errno::NOMEM,
+                "the request has more segments than its queue allows",
+            ));
+        }
+        if is_inline(work) && total_length(segments) > self.capacity.inline.into() {
+            return Err(Error::new(
+                Errno::NOMEM,
+                "the request has more inline data than its queue allows",
+            ));
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The segments of an inline request must be readable.
+    #[inline]
+    pub unsafe fn post_sends(self: &Arc<Self>, requests: &[Posting<'_>]) -> Result<()> {
+        let poster = &mut *lock(&self.progress.poster);
+        if !self.sends.state().accepts_sends() {
+            return Err(Error::invalid("the queue pair is not ready to send"));
+        }
+        let used = poster.next_ticket.wrapping_sub(self.progress.retired.load(Acquire));
+        if used as usize + requests.len() > self.capacity.send.depth as usize {
+            return Err(Error::new(Errno::NOMEM, "the send queue is full"));
+        }
+        requests.iter().try_for_each(|request| self.check(request))?;
+
+        for &Posting { work, segments } in requests {
+            let mut gathered = ArrayVec::<u8, { MAX_INLINE as usize }>::new();
+            let body = match segments {
+                _ if !is_inline(work) => Body::Segments(segments),
+                // SAFETY: the caller vouches for the segment.
+                [only] => Body::Inline(unsafe { bytes_of(only) }),
+                _ => {
+                    // SAFETY: the caller vouches for the segments.
+                    gathered.extend(
+                        segments.iter().flat_map(|segment| unsafe { bytes_of(segment) }).copied(),
+                    );
+                    Body::Inline(&gathered)
+                }
+            };
+            let ticket = poster.next_ticket;
+            poster.next_ticket = ticket.wrapping_add(1);
+            let outcome = match self.sends.taken() == ticket {
+                true => self.attempt(&mut poster.links, ticket, work, body, SendQueue::bypass),
+                false => Ok(()),
+            };
+            if outcome.is_err() || self.sends.taken() != poster.next_ticket {
+                self.enqueue(poster, ticket, work, body, outcome.err());
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn enqueue(
+        self: &Arc<Self>,
+        poster: &mut Poster,
+        ticket: u32,
+        work: &SendWork,
+        body: Body<'_>,
+        halt: Option<Halt>,
+    ) {
+        let mut work = *work;
+        work.flags.set(SendFlags::INLINE, matches!(body, Body::Inline(_)));
+        work.flags.set(SendFlags::SIGNALED, self.is_signaled(&work));
+        self.sends.push(ticket, &work, body);
+        match halt.map_or_else(|| self.drain(poster), Err) {
+            Ok(()) => return,
+            Err(Halt::NoReceive) => self.ask(Need::Watch),
+            Err(_) => self.ask(Need::Run),
+        }
+        for (index, (list, listed)) in
+            self.stall_lists.iter().zip(&self.progress.listed).enumerate()
+        {
+            if !listed.load(Relaxed) {
+                listed.store(true, Relaxed);
+                lock(&list.queue_pairs).push((Arc::downgrade(self), index));
+                list.any.store(true, Relaxed);
+            }
+        }
+    }
+
+    /// Carries out the requests in the ring, for as long as that works.
+    fn drain(&self, poster: &mut Poster) -> Result<(), Halt> {
+        let mut posted = Posted::empty();
+        loop {
+            let ticket = self.sends.taken();
+            if ticket == poster.next_ticket {
+                return Ok(());
+            }
+            if self.sends.is_asked(Need::Run) || self.sends.open_generation().is_none() {
+                return Err(Halt::Closed);
+            }
+            if !self.sends.read(ticket, &mut posted) {
+                return Err(Halt::Declined);
+            }
+            let advance = |sends: &SendQueue, ticket: u32| sends.set_taken(ticket.wrapping_add(1));
+            self.attempt(&mut poster.links, ticket, &posted.work, posted.body(), advance)?;
+        }
+    }
+
+    /// For a poll. Returns whether the queue pair stays on stall list `list`.
+    fn retry(&self, list: usize) -> bool {
+        // Posters take the list's lock while they hold this one.
+        let Ok(mut poster) = self.progress.poster.try_lock() else { return true };
+        match if poster.closing { Ok(()) } else { self.drain(&mut poster) } {
+            Ok(()) => {
+                self.progress.listed[list].store(false, Relaxed);
+                return false;
+            }
+            Err(Halt::NoReceive) => self.ask(Need::Watch),
+            Err(Halt::Closed) => {}
+            Err(Halt::Declined | Halt::Abandoned) => self.ask(Need::Run),
+        }
+        true
+    }
+
+    /// Takes the path for one request, and calls `advance` if that was carried out.
+    #[inline]
+    fn attempt(
+        &self,
+        links: &mut Links,
+        ticket: u32,
+        work: &SendWork,
+        body: Body<'_>,
+        advance: impl FnOnce(&SendQueue, u32),
+    ) -> Result<(), Halt> {
+        let generation = self.sends.open_generation().ok_or(Halt::Closed)?;
+        if !self.session.incarnation.is_current() || !self.session.keys.is_daemon_alive() {
+            return Err(Halt::Declined);
+        }
+        let link = links.find(self, generation, work).ok_or(Halt::Declined)?;
+        if !self.sends.enter(generation, link.opened.link) {
+            return Err(Halt::Closed);
+        }
+        // The engine may have had the path, run the request and given the path back meanwhile.
+        let outcome = match self.sends.taken() == ticket {
+            true => link.carry_out(self, ticket, work, body).map(|()| advance(&self.sends, ticket)),
+            false => Ok(()),
+        };
+        if outcome == Err(Halt::Abandoned) {
+            self.sends.surrender();
+        } else if !self.sends.leave(generation) {
+            self.ask(Need::Run);
+        }
+        outcome
+    }
+
+    #[inline]
+    fn ask(&self, need: Need) {
+        if self.sends.ask(need) {
+            self.session.ring(self.bell);
+        }
+    }
+
+    #[inline]
+    pub fn is_signaled(&self, work: &SendWork) -> bool {
+        self.signal_all || work.flags.contains(SendFlags::SIGNALED)
+    }
+
+    #[inline]
+    pub fn post_receive(&self, id: u64, segments: &[Segment]) -> Result<()> {
+        if self.shares_receives {
+            return Err(Error::invalid("the queue pair takes its receives from a shared queue"));
+        }
+        if self.sends.state() == State::Reset {
+            return Err(Error::invalid("the queue pair is in the Reset state"));
+        }
+        self.receives.post(id, segments)?;
+        // Either the daemon's flush sees the receive, or this sees the state.
+        fence(SeqCst);
+        if self.sends.state() == State::Error {
+            self.session.ring(self.bell);
+        }
+        Ok(())
+    }
+
+    /// A completion frees its own slot, and those of the unsignaled requests before it.
+    #[inline]
+    pub fn retire_sends_through(&self, ticket: u32) {
+        self.progress.retired.store(ticket.wrapping_add(1), Release);
+    }
+
+    pub fn unretired_tickets(&self) -> impl Iterator<Item = u32> + use<> {
+        let first = self.progress.retired.load(Acquire);
+        let end = self.sends.taken().wrapping_add(self.sends.backlog());
+        (0..end.wrapping_sub(first).min(self.sends.slots()))
+            .map(move |step| first.wrapping_add(step))
+    }
+
+    pub fn forget_sends(&self) {
+        let mut poster = lock(&self.progress.poster);
+        poster.links = Links::default();
+        self.progress.retired.store(poster.next_ticket, Release);
+    }
+
+    pub fn set_closing(&self, closing: bool) {
+        lock(&self.progress.poster).closing = closing;
+    }
+
+    /// Puts the queue pair in the Error state, for an error that only the library has seen.
+    #[cold]
+    pub fn fail(&self) {
+        let _guard = Uncancellable::begin();
+        let attributes = Attributes { state: State::Error, ..Attributes::default() };
+        let request =
+            ModifyQueuePair { queue_pair: self.handle, mask: AttributeMask::STATE, attributes };
+        if self.session.incarnation.is_current() {
+            let _ = self.session.connection.call(&request);
+        }
+    }
+}
+
+/// The flag means nothing on a request that sends no data.
+#[inline]
+fn is_inline(work: &SendWork) -> bool {
+    work.flags.contains(SendFlags::INLINE) && !work.opcode.operation().fetches()
+}
+
+/// # Safety
+///
+/// The segment must be readable for as long as it is borrowed, unless it is empty.
+#[inline]
+unsafe fn bytes_of(segment: &Segment) -> &[u8] {
+    match segment.length {
+        0 => &[],
+        // SAFETY: passed on to the caller.
+        length => unsafe {
+            std::slice::from_raw_parts(segment.address as *const u8, length as usize)
+        },
+    }
+}

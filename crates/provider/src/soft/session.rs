@@ -1,0 +1,166 @@
+//! One process's attachment to one fabric.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use rustix::event::epoll;
+use rustix::fs::{Mode, OFlags};
+use rustix::mm::{Advice, MapFlags, ProtFlags};
+use softib_device::memory::{self, Probe, Run};
+use softib_device::protocol::{Attach, Attached, Command, Handle, Message};
+use softib_device::shared::{Allocator, Arena, Counter, KeyTable, ProcessBlock, Region};
+use softib_transport::{Access, Segment};
+
+use super::Connection;
+use super::links::Peers;
+use crate::process::Incarnation;
+use crate::{Error, Result, lock};
+
+#[derive(Default)]
+#[repr(align(64))]
+struct LaneLock(Mutex<()>);
+
+pub(super) struct Session {
+    pub connection: Connection,
+    pub process: Handle,
+    pub incarnation: Incarnation,
+    pub keys: KeyTable,
+    pub arena: Arena,
+    pub block: ProcessBlock,
+    pub pages: Arc<Allocator>,
+    pub peers: Peers,
+    doorbell: Counter,
+    lane_locks: [LaneLock; 32],
+    _probe: Option<ProbePage>,
+}
+
+impl Session {
+    pub fn attach(folder: &Path, packets_only: bool) -> Result<Arc<Self>> {
+        let connection = Connection::open(folder)?;
+        let memory =
+            rustix::fs::open("/proc/self/mem", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+                .map_err(Error::during("open /proc/self/mem"))?;
+        let page = ProbePage::new();
+        let probe = page.as_ref().map(|page| page.probe).unwrap_or_default();
+        let request = Message::request(&Attach { probe, packets_only, padding: [0; _] });
+        let mut reply = connection.send(request.with_descriptors([memory]))?;
+        let Attached { block, process, .. } = reply.core(Attach::NAME)?;
+        let [keys, arena, doorbell] = reply.take_descriptors()?;
+        let arena = Arena::open(arena);
+        Ok(Arc::new(Self {
+            connection,
+            process,
+            incarnation: Incarnation::current(),
+            keys: KeyTable::open(keys)?,
+            block: ProcessBlock::open(&arena.queues, block)?,
+            pages: Allocator::new(arena.data.clone()),
+            arena,
+            peers: Peers::default(),
+            doorbell: Counter::open(doorbell),
+            lane_locks: Default::default(),
+            _probe: page,
+        }))
+    }
+
+    #[cold]
+    pub fn ring(&self, bell: u32) {
+        if self.block.ring(bell) {
+            self.doorbell.raise();
+        }
+    }
+
+    /// Keeps this process's threads from publishing to their lane of `queue` at the same time.
+    #[inline]
+    pub fn lock_lane(&self, queue: Handle) -> MutexGuard<'_, ()> {
+        lock(&self.lane_locks[queue.0 as usize % self.lane_locks.len()].0)
+    }
+
+    /// A descriptor that is readable when `counter` is above zero, or the daemon has ended.
+    pub fn waitable(&self, counter: &Counter) -> Result<OwnedFd> {
+        let create = || {
+            let (poller, data) =
+                (epoll::create(epoll::CreateFlags::CLOEXEC)?, epoll::EventData::new_u64(0));
+            epoll::add(&poller, counter, data, epoll::EventFlags::IN)?;
+            epoll::add(&poller, &self.connection, data, epoll::EventFlags::RDHUP)?;
+            Ok(poller)
+        };
+        create().map_err(Error::during("create an event descriptor"))
+    }
+
+    /// The region of `process` that grants this access, and the address of `range` there.
+    #[inline]
+    pub fn locate(
+        &self,
+        process: Handle,
+        domain: Handle,
+        range: Segment,
+        needs: Access,
+    ) -> Option<(Region, u64)> {
+        let region = self.keys.find(range.key).filter(|region| region.process == process)?;
+        Some((region, region.locate(domain, range, needs)?))
+    }
+
+    /// Calls `visit` with the offset, address and length of each contiguous part of one of this
+    /// process's own buffers. A hazard must name its key.
+    #[inline]
+    pub fn visit_own(
+        &self,
+        domain: Handle,
+        range: Segment,
+        needs: Access,
+        mut visit: impl FnMut(usize, *mut u8, usize) -> Option<()>,
+    ) -> Option<()> {
+        let (region, start) = self.locate(self.process, domain, range, needs)?;
+        let (mut done, length) = (0, range.length as usize);
+        while done < length {
+            let address = start.wrapping_add(done as u64);
+            // Like pinned pages, the shared ones stay the region's whatever the program maps there.
+            let Run { mapped, len } =
+                memory::first_run(&self.arena.data, &[region.mapped], address, length - done)
+                    .ok()?;
+            visit(done, if mapped.is_null() { address as *mut u8 } else { mapped }, len)?;
+            done += len;
+        }
+        Some(())
+    }
+}
+
+/// The page behind a [`Probe`]. No other process has one at that address, not even a child.
+struct ProbePage {
+    probe: Probe,
+    incarnation: Incarnation,
+}
+
+impl ProbePage {
+    const LEN: usize = 16;
+
+    fn new() -> Option<Self> {
+        let mut random = [0; 8];
+        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty()).ok()?;
+        let value = u64::from_ne_bytes(random);
+        let wanted = (1 << 44 | value & ((1 << 44) - (1 << 16))) as *mut _;
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the address is a hint, so nothing is replaced, and the new page is ours alone.
+        unsafe {
+            let start =
+                rustix::mm::mmap_anonymous(wanted, Self::LEN, rights, MapFlags::PRIVATE).ok()?;
+            let page = Self {
+                probe: Probe { address: start as u64, value },
+                incarnation: Incarnation::current(),
+            };
+            start.cast::<u64>().write(value);
+            rustix::mm::madvise(start, Self::LEN, Advice::LinuxDontFork).ok()?;
+            (start == wanted).then_some(page)
+        }
+    }
+}
+
+impl Drop for ProbePage {
+    fn drop(&mut self) {
+        if self.incarnation.is_current() {
+            // SAFETY: this process mapped the page, and nothing in it refers to it.
+            let _ = unsafe { rustix::mm::munmap(self.probe.address as *mut _, Self::LEN) };
+        }
+    }
+}
