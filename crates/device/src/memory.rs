@@ -19,13 +19,20 @@ const BULK: usize = 8192;
 /// The end of a write, which programs spin on, is stored after the rest.
 const TAIL: usize = 8;
 
-/// Whole pages of a process that are a mapping of its arena's data window.
+/// Bytes of a process that are a mapping of its arena's data window.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Extent {
     pub address: u64,
     pub length: u64,
     pub offset: u64,
+}
+
+impl Extent {
+    /// The one extent of a region that posters know of. They reach the rest by address.
+    pub fn largest(extents: &[Self]) -> Self {
+        extents.iter().max_by_key(|extent| extent.length).copied().unwrap_or_default()
+    }
 }
 
 /// Two words at a random address in a process, the first of which holds `value`.

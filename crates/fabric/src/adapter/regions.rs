@@ -115,12 +115,7 @@ impl Adapters {
         let Register { address, length, iova, domain, access } = request;
         let home = Home { process: caller, ..self.home_of(caller, domain, Kind::Domain)? };
         check(&request, &extents)?;
-        let overlap = |extent: &&Extent| {
-            (extent.address + extent.length)
-                .min(address + length)
-                .saturating_sub(extent.address.max(address))
-        };
-        let mapped = extents.iter().max_by_key(overlap).copied().unwrap_or_default();
+        let mapped = Extent::largest(&extents);
         let region = Region { domain, process: caller, access, iova, address, length, mapped };
         let live = LiveRegion { region, extents, memory: self.processes[&caller].memory.clone() };
 

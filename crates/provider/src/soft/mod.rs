@@ -28,6 +28,9 @@ use crate::{Context, DeviceInfo, Errno, Error, ForkLocal, Provider, Result, lock
 /// Set to `packet`, it keeps a program off the direct path.
 pub const PATH_VARIABLE: &str = "SOFTIB_PATH";
 
+/// Set to `copy`, it keeps the C libraries from adopting a program's pages.
+pub const MEMORY_VARIABLE: &str = "SOFTIB_MEMORY";
+
 /// The adapters of one fabric. It connects on first use, and again in a forked child.
 #[derive(Clone)]
 pub struct Soft(Arc<Shared>);

@@ -1,0 +1,218 @@
+//! The boundary with C: pointers coming in, and errors and panics going out.
+//!
+//! Safe code here relies on what the manual pages ask of a C caller: a pointer is null or points
+//! at a live value of its type, and an object is not used during or after its destruction.
+
+use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
+
+use softib_provider::{Errno, Error, Result};
+
+/// How a C return type says that the call failed. `errno` is set as well.
+pub trait Failure {
+    fn failed(errno: c_int) -> Self;
+}
+
+/// Zero, or an error number.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Code(pub c_int);
+
+/// A value that is not negative, or -1.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Value(pub c_int);
+
+impl Failure for Code {
+    fn failed(errno: c_int) -> Self {
+        Self(errno)
+    }
+}
+
+impl Failure for Value {
+    fn failed(_: c_int) -> Self {
+        Self(-1)
+    }
+}
+
+/// A count, or a negated error number.
+impl Failure for isize {
+    fn failed(errno: c_int) -> Self {
+        -errno as Self
+    }
+}
+
+impl Failure for u64 {
+    fn failed(_: c_int) -> Self {
+        0
+    }
+}
+
+impl Failure for () {
+    fn failed(_: c_int) {}
+}
+
+impl<T> Failure for *mut T {
+    fn failed(_: c_int) -> Self {
+        ptr::null_mut()
+    }
+}
+
+impl<T> Failure for *const T {
+    fn failed(_: c_int) -> Self {
+        ptr::null()
+    }
+}
+
+impl<T> Failure for Object<T> {
+    fn failed(_: c_int) -> Self {
+        Self::NULL
+    }
+}
+
+pub fn fail<R: Failure>(errno: Errno) -> R {
+    // SAFETY: the location is this thread's `errno`.
+    unsafe { *libc::__errno_location() = errno.raw_os_error() };
+    R::failed(errno.raw_os_error())
+}
+
+/// Runs `body`, and makes a panic into `EIO`.
+#[inline]
+pub fn contained<T>(body: impl FnOnce() -> Result<T>) -> Result<T, Errno> {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(outcome) => outcome.map_err(|error| error.errno),
+        Err(_) => Err(Errno::IO),
+    }
+}
+
+/// Defines C entry points whose bodies return a `Result`. In a `control` one, which may close
+/// descriptors, the thread cannot be cancelled; a `data` one is spared that cost.
+macro_rules! entry {
+    ($($(#[$meta:meta])* $kind:ident fn $name:ident($($argument:ident: $type:ty),* $(,)?) -> $returns:ty $body:block)*) => {$(
+        $(#[$meta])*
+        #[unsafe(export_name = concat!("softib_", stringify!($name)))]
+        pub extern "C" fn $name($($argument: $type),*) -> $returns {
+            let outcome = $crate::entry::contained(|| {
+                entry!(@$kind _guard);
+                $body
+            });
+            outcome.unwrap_or_else($crate::entry::fail)
+        }
+    )*};
+    (@control $guard:ident) => { let $guard = softib_provider::Uncancellable::begin(); };
+    (@data $guard:ident) => {};
+}
+
+#[inline]
+pub fn given<T>(argument: Option<T>) -> Result<T> {
+    argument.ok_or_else(|| Error::invalid("a pointer is null"))
+}
+
+/// Where C wants a result. It may not be initialised.
+pub type Out<'a, T> = Option<&'a mut std::mem::MaybeUninit<T>>;
+
+/// A pointer to one of our objects, each of which starts with the structure that C knows.
+#[repr(transparent)]
+pub struct Object<T>(*mut T);
+
+impl<T> Clone for Object<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Object<T> {}
+
+impl<T> Object<T> {
+    pub const NULL: Self = Self(ptr::null_mut());
+
+    /// `make` is given the token by which events will name the object.
+    pub fn create(make: impl FnOnce(u64) -> Result<T>) -> Result<Self> {
+        let mut space = Box::new_uninit();
+        let value = make(space.as_mut_ptr() as u64)?;
+        Ok(Self(Box::into_raw(Box::write(space, value))))
+    }
+
+    /// An object lives until all the events that were handed out for it are acknowledged.
+    pub fn from_token(token: u64) -> Self {
+        Self(token as *mut T)
+    }
+
+    pub fn token(self) -> u64 {
+        self.0 as u64
+    }
+
+    #[inline]
+    pub fn optional<'a>(self) -> Option<&'a T> {
+        // SAFETY: the C caller passes null or a live object. What it may change is in cells.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline]
+    pub fn get<'a>(self) -> Result<&'a T> {
+        given(self.optional())
+    }
+
+    /// Frees an object from [`Object::create`], if `finish` succeeds.
+    pub fn destroy(self, finish: impl FnOnce(&T) -> Result<()>) -> Result<Code> {
+        finish(self.get()?)?;
+        // SAFETY: the pointer came from a box, and the C caller is done with it.
+        drop(unsafe { Box::from_raw(self.0) });
+        Ok(Code(0))
+    }
+}
+
+/// A pointer to the first of several values, whose number C gives elsewhere.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct List<T>(*const T);
+
+impl<T> List<T> {
+    #[inline]
+    pub fn first<'a>(&self, count: impl TryInto<usize>) -> Result<&'a [T]> {
+        match count.try_into() {
+            Ok(0) => Ok(&[]),
+            Ok(count) if !self.0.is_null() => {
+                // SAFETY: the C caller vouches for that many.
+                Ok(unsafe { std::slice::from_raw_parts(self.0, count) })
+            }
+            _ => Err(Error::invalid("a list is null or has a negative length")),
+        }
+    }
+}
+
+/// Where C wants a structure that has grown over the releases, and whose size it gives elsewhere.
+#[repr(transparent)]
+pub struct Growing<T>(*mut T);
+
+impl<T> Growing<T> {
+    /// Stores as much of `value` as fits into element `index`, and zeros after it.
+    pub fn store(&self, index: usize, size: usize, value: &T) -> Result<()> {
+        let into =
+            given(ptr::NonNull::new(self.0))?.cast::<u8>().as_ptr().wrapping_add(index * size);
+        // SAFETY: the C caller vouches for `size` bytes there, and `value` has at least those copied.
+        unsafe {
+            into.write_bytes(0, size);
+            into.copy_from_nonoverlapping(ptr::from_ref(value).cast(), size.min(size_of::<T>()));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    entry! {
+        control fn panics() -> Code {
+            panic!("on purpose")
+        }
+    }
+
+    #[test]
+    fn a_panic_becomes_an_error() {
+        assert_eq!(panics().0, libc::EIO);
+        assert_eq!(std::io::Error::last_os_error().raw_os_error(), Some(libc::EIO));
+    }
+}

@@ -1,0 +1,131 @@
+//! Address handles.
+
+use softib_provider::{Errno, Error, Result};
+use softib_transport::{Address, CompletionFlags};
+use softib_wire::{Gid, GlobalRoute, Lid};
+
+use super::abi::{RawGid, ibv_ah, ibv_ah_attr, ibv_global_route, ibv_wc};
+use super::devices::Context;
+use super::memory::Domain;
+use crate::entry::{Code, Object, Out, Value, given};
+
+#[repr(C)]
+pub struct AddressHandle {
+    c: ibv_ah,
+    pub inner: Box<dyn softib_provider::AddressHandle>,
+}
+
+impl From<&ibv_ah_attr> for Address {
+    fn from(c: &ibv_ah_attr) -> Self {
+        let grh = if c.is_global != 0 { c.grh } else { ibv_global_route::default() };
+        Self {
+            lid: Lid(c.dlid),
+            port: c.port_num,
+            service_level: c.sl,
+            source_path_bits: c.src_path_bits,
+            static_rate: c.static_rate,
+            global: c.is_global != 0,
+            source_gid_index: grh.sgid_index,
+            gid: Gid(grh.dgid.0),
+            flow_label: grh.flow_label,
+            hop_limit: grh.hop_limit,
+            traffic_class: grh.traffic_class,
+            padding: [0; _],
+        }
+    }
+}
+
+impl From<&Address> for ibv_ah_attr {
+    fn from(address: &Address) -> Self {
+        Self {
+            grh: ibv_global_route {
+                dgid: RawGid(address.gid.0),
+                flow_label: address.flow_label,
+                sgid_index: address.source_gid_index,
+                hop_limit: address.hop_limit,
+                traffic_class: address.traffic_class,
+            },
+            dlid: address.lid.0,
+            sl: address.service_level,
+            src_path_bits: address.source_path_bits,
+            static_rate: address.static_rate,
+            is_global: address.global.into(),
+            port_num: address.port,
+        }
+    }
+}
+
+type RawHeader = [u8; GlobalRoute::LEN];
+
+/// The way back to the sender of a datagram.
+fn reply_address(
+    context: &Context,
+    port: u8,
+    completion: &ibv_wc,
+    header: Option<&RawHeader>,
+) -> Result<Address> {
+    let local = Address {
+        lid: Lid(completion.slid),
+        port,
+        service_level: completion.sl,
+        source_path_bits: completion.dlid_path_bits,
+        ..Address::default()
+    };
+    if completion.wc_flags & u32::from(CompletionFlags::GLOBAL.bits()) == 0 {
+        return Ok(local);
+    }
+    let route = GlobalRoute::parse(given(header)?);
+    let is_ours = |&index: &u16| {
+        context.inner.query_gid(port, index.into()).is_ok_and(|gid| gid == route.destination)
+    };
+    let index = (0..context.inner.info().gid_table_len).find(is_ours);
+    Ok(Address {
+        global: true,
+        source_gid_index: index
+            .ok_or(Error::new(Errno::NOENT, "the datagram was not for this port"))?
+            as u8,
+        gid: route.source,
+        flow_label: route.flow_label,
+        hop_limit: u8::MAX,
+        traffic_class: route.traffic_class,
+        ..local
+    })
+}
+
+fn create(pd: Object<Domain>, address: &Address) -> Result<Object<AddressHandle>> {
+    let domain = pd.get()?;
+    let inner = domain.inner.clone().create_address_handle(address)?;
+    Object::create(|_| {
+        Ok(AddressHandle { c: ibv_ah { context: domain.c.context, pd, handle: 0 }, inner })
+    })
+}
+
+entry! {
+    control fn ibv_create_ah(pd: Object<Domain>, attributes: Option<&ibv_ah_attr>) -> Object<AddressHandle> {
+        create(pd, &given(attributes)?.into())
+    }
+
+    control fn ibv_init_ah_from_wc(
+        context: Object<Context>,
+        port: u8,
+        completion: Option<&ibv_wc>,
+        header: Option<&RawHeader>,
+        into: Out<ibv_ah_attr>,
+    ) -> Value {
+        given(into)?.write((&reply_address(context.get()?, port, given(completion)?, header)?).into());
+        Ok(Value(0))
+    }
+
+    control fn ibv_create_ah_from_wc(
+        pd: Object<Domain>,
+        completion: Option<&ibv_wc>,
+        header: Option<&RawHeader>,
+        port: u8,
+    ) -> Object<AddressHandle> {
+        create(pd, &reply_address(pd.get()?.c.context.get()?, port, given(completion)?, header)?)
+    }
+
+    control fn ibv_destroy_ah(handle: Object<AddressHandle>) -> Code {
+        handle.destroy(|_| Ok(()))
+    }
+}

@@ -1,0 +1,221 @@
+//! Completion queues and their channels.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use softib_provider::{Errno, Error, Result};
+use softib_transport::{Completion, CompletionFlags};
+
+use super::abi::{Function, ibv_comp_channel, ibv_cq_ex, ibv_cq_init_attr_ex, ibv_wc};
+use super::devices::Context;
+use crate::entry::{Code, Object, Out, Value, fail, given};
+use crate::waiting::{Acknowledgements, wait_for};
+
+/// Vectors make no difference here, but programs spread their queues over one for each core.
+pub const VECTORS: u32 = 64;
+
+#[repr(C)]
+pub struct Channel {
+    c: ibv_comp_channel,
+    inner: Arc<dyn softib_provider::Channel>,
+}
+
+#[repr(C)]
+pub struct CompletionQueue {
+    c: ibv_cq_ex,
+    pub inner: Arc<dyn softib_provider::CompletionQueue>,
+    pub acknowledged: Acknowledgements,
+    /// What the extended interface has polled last. `c.mutex` is held from start to end of a batch.
+    current: Cell<ibv_wc>,
+}
+
+impl From<&Completion> for ibv_wc {
+    #[inline]
+    fn from(completion: &Completion) -> Self {
+        Self {
+            wr_id: completion.id,
+            status: completion.status as u32,
+            opcode: completion.kind as u32,
+            vendor_err: 0,
+            byte_len: completion.length,
+            imm_data: completion.immediate.to_be(),
+            qp_num: completion.queue_pair.get(),
+            src_qp: completion.source.get(),
+            wc_flags: (completion.flags - CompletionFlags::SOLICITED).bits().into(),
+            pkey_index: completion.pkey_index,
+            slid: completion.source_lid.0,
+            sl: completion.service_level,
+            dlid_path_bits: 0,
+        }
+    }
+}
+
+/// The function that reads one field of the current completion.
+macro_rules! reader {
+    ($field:ident) => {{
+        extern "C" fn read(queue: &CompletionQueue) -> u32 {
+            queue.current.get().$field.into()
+        }
+        read as Function
+    }};
+}
+
+fn create(
+    context: Object<Context>,
+    entries: u32,
+    user_context: *mut c_void,
+    channel: Object<Channel>,
+    vector: u32,
+) -> Result<Object<CompletionQueue>> {
+    if vector >= VECTORS {
+        return Err(Error::invalid(format!("there is no completion vector {vector}")));
+    }
+    Object::create(|token| {
+        let inner_channel = channel.optional().map(|channel| channel.inner.clone());
+        let inner =
+            context.get()?.inner.clone().create_completion_queue(entries, inner_channel, token)?;
+        channel.optional().map(|channel| channel.c.refcnt.fetch_add(1, Relaxed));
+        let c = ibv_cq_ex {
+            context,
+            channel,
+            cq_context: user_context.into(),
+            handle: inner.handle(),
+            cqe: inner.capacity(),
+            mutex: Default::default(),
+            cond: Default::default(),
+            _acknowledged: [0; _],
+            comp_mask: 0,
+            status: 0.into(),
+            wr_id: 0.into(),
+            start_poll: start_poll as Function,
+            next_poll: next_poll as Function,
+            end_poll: end_poll as Function,
+            read_opcode: reader!(opcode),
+            read_vendor_err: reader!(vendor_err),
+            read_byte_len: reader!(byte_len),
+            read_imm_data: reader!(imm_data),
+            read_qp_num: reader!(qp_num),
+            read_src_qp: reader!(src_qp),
+            read_wc_flags: reader!(wc_flags),
+            read_slid: reader!(slid),
+            read_sl: reader!(sl),
+            read_dlid_path_bits: reader!(dlid_path_bits),
+            _absent_fields: [0; _],
+        };
+        Ok(CompletionQueue { c, inner, acknowledged: Default::default(), current: Cell::default() })
+    })
+}
+
+entry! {
+    control fn ibv_create_comp_channel(context: Object<Context>) -> Object<Channel> {
+        let inner = context.get()?.inner.clone().create_channel()?;
+        let c = ibv_comp_channel { context, fd: inner.descriptor().as_raw_fd(), refcnt: 0.into() };
+        Object::create(|_| Ok(Channel { c, inner }))
+    }
+
+    control fn ibv_destroy_comp_channel(channel: Object<Channel>) -> Code {
+        channel.destroy(|channel| channel.inner.destroy())
+    }
+
+    control fn ibv_create_cq(
+        context: Object<Context>,
+        entries: u32,
+        user_context: *mut c_void,
+        channel: Object<Channel>,
+        vector: u32,
+    ) -> Object<CompletionQueue> {
+        create(context, entries, user_context, channel, vector)
+    }
+
+    control fn create_cq_ex(context: Object<Context>, attributes: Option<&ibv_cq_init_attr_ex>) -> Object<CompletionQueue> {
+        /// The fields of `struct ibv_wc`.
+        const STANDARD_FIELDS: u64 = 0x7f;
+        const HAS_FLAGS: u32 = 1;
+        const SINGLE_THREADED: u32 = 1;
+        let attributes = given(attributes)?;
+        if attributes.wc_flags & !STANDARD_FIELDS != 0
+            || attributes.comp_mask & !HAS_FLAGS != 0
+            || (attributes.comp_mask == HAS_FLAGS && attributes.flags & !SINGLE_THREADED != 0)
+        {
+            return Err(Error::unsupported("these completion queue options"));
+        }
+        create(context, attributes.cqe, attributes.cq_context, attributes.channel, attributes.comp_vector)
+    }
+
+    control fn ibv_destroy_cq(queue: Object<CompletionQueue>) -> Code {
+        queue.destroy(|queue| {
+            queue.acknowledged.wait_for(queue.inner.destroy()?);
+            queue.c.channel.optional().map(|channel| channel.c.refcnt.fetch_sub(1, Relaxed));
+            Ok(())
+        })
+    }
+
+    data fn poll_cq(queue: Object<CompletionQueue>, most: c_int, into: Object<ibv_wc>) -> Value {
+        let mut next = into.token() as *mut ibv_wc;
+        let mut store = |completion: &Completion| {
+            // SAFETY: the C caller has room for `most`, and this is called at most that often.
+            unsafe { next.write(completion.into()) };
+            next = next.wrapping_add(1);
+        };
+        Ok(Value(queue.get()?.inner.poll(most.max(0) as usize, &mut store)? as c_int))
+    }
+
+    data fn start_poll(queue: Object<CompletionQueue>, options: Option<&u32>) -> Code {
+        if options.is_some_and(|&mask| mask != 0) {
+            return Err(Error::invalid("the polling options are not known"));
+        }
+        let mutex = &queue.get()?.c.mutex;
+        mutex.lock();
+        let outcome = next_poll(queue);
+        if outcome.0 != 0 {
+            mutex.unlock();
+        }
+        Ok(outcome)
+    }
+
+    data fn next_poll(queue: Object<CompletionQueue>) -> Code {
+        let queue = queue.get()?;
+        let count = queue.inner.poll(1, &mut |completion| {
+            queue.current.set(completion.into());
+            queue.c.status.set(completion.status as u32);
+            queue.c.wr_id.set(completion.id);
+        })?;
+        Ok(Code(if count == 1 { 0 } else { libc::ENOENT }))
+    }
+
+    data fn end_poll(queue: Object<CompletionQueue>) -> () {
+        queue.get().map(|queue| queue.c.mutex.unlock())
+    }
+
+    data fn req_notify_cq(queue: Object<CompletionQueue>, solicited_only: c_int) -> Code {
+        queue.get()?.inner.arm(solicited_only != 0);
+        Ok(Code(0))
+    }
+
+    data fn ibv_ack_cq_events(queue: Object<CompletionQueue>, count: u32) -> () {
+        queue.get().map(|queue| queue.acknowledged.add(0, count))
+    }
+}
+
+#[unsafe(export_name = "softib_ibv_get_cq_event")]
+extern "C-unwind" fn ibv_get_cq_event(
+    channel: Option<&Channel>,
+    queue: Out<Object<CompletionQueue>>,
+    user_context: Out<*mut c_void>,
+) -> Value {
+    let (Some(channel), Some(queue), Some(user_context)) = (channel, queue, user_context) else {
+        return fail(Errno::INVAL);
+    };
+    match wait_for(channel.c.fd, || channel.inner.next_event()) {
+        Ok(token) => {
+            let found = queue.write(Object::from_token(token)).optional();
+            user_context
+                .write(found.map_or(std::ptr::null_mut(), |found| found.c.cq_context.get()));
+            Value(0)
+        }
+        Err(errno) => fail(errno),
+    }
+}

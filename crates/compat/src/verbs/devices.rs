@@ -1,0 +1,188 @@
+//! Listing, opening and closing devices.
+
+use std::ffi::{CStr, OsStr, c_char, c_int};
+use std::mem::offset_of;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use softib_provider::soft::Soft;
+use softib_provider::{DeviceInfo, Errno, Error, ForkLocal, Provider, Result, lock};
+use softib_wire::Guid;
+
+use super::abi::{Function, ibv_context, ibv_context_ops, ibv_device, verbs_context};
+use super::{completions, posting, queries, queue_pairs, shared_receives};
+use crate::entry::{Growing, Object, Out, Value, given};
+use crate::layout::c_text;
+use crate::{absent, adoption};
+
+const SYSFS: &CStr = c"/sys";
+
+/// Never freed: a context may outlive the list that its device came from.
+#[repr(C)]
+pub struct Device {
+    c: ibv_device,
+    /// Vendors' libraries read past the public structure to see whether a device is theirs.
+    padding: [usize; 16],
+    guid: Guid,
+}
+
+/// One for the process and its children, so that all contexts share a connection and an arena.
+fn provider() -> &'static Soft {
+    static PROVIDER: std::sync::OnceLock<Soft> = std::sync::OnceLock::new();
+    PROVIDER.get_or_init(Soft::from_environment)
+}
+
+fn device_for(index: usize, info: &DeviceInfo) -> Result<Object<Device>> {
+    static DEVICES: ForkLocal<Mutex<Vec<(Guid, u64)>>> = ForkLocal::new();
+    let mut devices = lock(DEVICES.get());
+    if let Some(&(_, token)) = devices.get(index).filter(|(guid, _)| *guid == info.guid) {
+        return Ok(Object::from_token(token));
+    }
+    let (sysfs, name, node) =
+        (SYSFS.to_string_lossy(), info.name.to_string(), format!("uverbs{index}"));
+    let c = ibv_device {
+        _ops: [0; _],
+        // A channel adapter, on InfiniBand.
+        node_type: 1,
+        transport_type: 0,
+        name: c_text(&name),
+        dev_name: c_text(&node),
+        dev_path: c_text(&format!("{sysfs}/class/infiniband_verbs/{node}")),
+        ibdev_path: c_text(&format!("{sysfs}/class/infiniband/{name}")),
+    };
+    let device = Object::create(|_| Ok(Device { c, padding: [0; _], guid: info.guid }))?;
+    devices.truncate(index);
+    devices.push((info.guid, device.token()));
+    Ok(device)
+}
+
+/// What a `struct ibv_context *` points at. It lies at the end of an [`Extended`].
+#[repr(C)]
+pub struct Context {
+    pub c: ibv_context,
+    pub inner: Arc<dyn softib_provider::Context>,
+}
+
+#[repr(C)]
+struct Extended {
+    c: verbs_context,
+    inner: Arc<dyn softib_provider::Context>,
+}
+
+const CONTEXT_AT: u64 = offset_of!(verbs_context, context) as u64;
+const _: () =
+    assert!(offset_of!(Extended, inner) == CONTEXT_AT as usize + offset_of!(Context, inner));
+
+fn extend(device: Object<Device>, inner: Arc<dyn softib_provider::Context>) -> Extended {
+    let ops = ibv_context_ops {
+        query_device: queries::ibv_query_device as Function,
+        query_port: queries::ibv_query_port as Function,
+        bind_mw: absent::errno as Function,
+        dealloc_mw: absent::errno as Function,
+        poll_cq: completions::poll_cq as Function,
+        req_notify_cq: completions::req_notify_cq as Function,
+        post_srq_recv: shared_receives::post_srq_recv as Function,
+        post_send: posting::post_send as Function,
+        post_recv: posting::post_recv as Function,
+        ..ibv_context_ops::default()
+    };
+    let context = ibv_context {
+        device,
+        ops,
+        cmd_fd: -1,
+        async_fd: inner.event_descriptor().as_raw_fd(),
+        num_comp_vectors: completions::VECTORS as c_int,
+        mutex: Default::default(),
+        // All ones say that a `verbs_context` is around it.
+        abi_compat: usize::MAX,
+    };
+    let c = verbs_context {
+        query_port: queries::query_port as Function,
+        _newer: [0; _],
+        create_cq_ex: completions::create_cq_ex as Function,
+        _private: 0,
+        query_device_ex: queries::query_device_ex as Function,
+        _flows: [0; _],
+        create_qp_ex: queue_pairs::create_qp_ex as Function,
+        _xrc: [0; _],
+        _placeholder: 0,
+        sz: size_of::<verbs_context>(),
+        context,
+    };
+    Extended { c, inner }
+}
+
+entry! {
+    control fn ibv_get_device_list(count: Out<c_int>) -> *mut Object<Device> {
+        // Programs report no more than "no devices", which would leave the user guessing.
+        let listed = provider().devices().inspect_err(|error| eprintln!("softib: {error}"));
+        let infos = match listed {
+            Err(Error { errno: Errno::NOENT | Errno::CONNREFUSED, .. }) => Vec::new(),
+            listed => listed?,
+        };
+        let devices = infos.iter().enumerate().map(|(index, info)| device_for(index, info));
+        let devices = devices.chain([Ok(Object::NULL)]).collect::<Result<Vec<_>>>()?;
+        // SAFETY: the copy fits into what was just allocated. `free` needs no length, and a
+        // program may well have shortened the list.
+        let list = unsafe {
+            let list = libc::malloc(size_of_val(&devices[..])).cast::<Object<Device>>();
+            let list = std::ptr::NonNull::new(list).ok_or(Error::new(Errno::NOMEM, "out of memory"))?.as_ptr();
+            list.copy_from_nonoverlapping(devices.as_ptr(), devices.len());
+            list
+        };
+        count.map(|count| count.write(infos.len() as c_int));
+        Ok(list)
+    }
+
+    data fn ibv_free_device_list(list: Object<Object<Device>>) -> () {
+        // SAFETY: it is null, or came from `malloc` in `ibv_get_device_list`.
+        unsafe { libc::free(list.token() as *mut _) };
+        Ok(())
+    }
+
+    data fn ibv_get_device_name(device: Object<Device>) -> *const u8 {
+        Ok(device.get()?.c.name.as_ptr())
+    }
+
+    data fn ibv_get_device_guid(device: Object<Device>) -> u64 {
+        Ok(device.get()?.guid.0.to_be())
+    }
+
+    control fn ibv_open_device(device: Object<Device>) -> Object<Context> {
+        let extended = Object::create(|_| Ok(extend(device, provider().open(device.get()?.guid)?)))?;
+        Ok(Object::from_token(extended.token() + CONTEXT_AT))
+    }
+
+    control fn ibv_close_device(context: Object<Context>) -> Value {
+        context.get()?.inner.close()?;
+        adoption::release_all(context.token());
+        Object::<Extended>::from_token(context.token() - CONTEXT_AT).destroy(|_| Ok(()))?;
+        Ok(Value(0))
+    }
+
+    data fn ibv_get_sysfs_path() -> *const c_char {
+        Ok(SYSFS.as_ptr())
+    }
+
+    control fn ibv_read_sysfs_file(folder: Object<c_char>, file: Object<c_char>, into: Growing<[u8; 4096]>, size: usize) -> Value {
+        let path = |text: Object<c_char>| {
+            // SAFETY: the C caller passes a terminated string.
+            given(text.optional()).map(|_| Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(text.token() as _) }.to_bytes())))
+        };
+        let contents = std::fs::read_to_string(path(folder)?.join(path(file)?))
+            .map_err(|error| Error::new(Errno::from_io_error(&error).unwrap_or(Errno::IO), "cannot read the file"))?;
+        let line = contents.strip_suffix('\n').unwrap_or(&contents);
+        if line.len() >= size.min(4096) {
+            return Err(Error::new(Errno::OVERFLOW, "the file does not fit"));
+        }
+        into.store(0, size, &c_text(line))?;
+        Ok(Value(line.len() as c_int))
+    }
+
+    /// Registered memory needs no protection from `fork` here, which is `IBV_FORK_UNNEEDED`.
+    data fn ibv_is_fork_initialized() -> Value {
+        Ok(Value(2))
+    }
+}

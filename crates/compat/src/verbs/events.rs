@@ -1,0 +1,65 @@
+//! Asynchronous events.
+
+use softib_provider::{Errno, EventKind};
+
+use super::abi::ibv_async_event;
+use super::completions::CompletionQueue;
+use super::devices::Context;
+use super::queue_pairs::QueuePair;
+use super::shared_receives::SharedReceiveQueue;
+use crate::entry::{Object, Out, Value, fail, given};
+use crate::waiting::wait_for;
+
+#[derive(Clone, Copy)]
+enum Subject {
+    Device,
+    CompletionQueue,
+    QueuePair,
+    SharedReceiveQueue,
+}
+
+/// Each event, its value in `enum ibv_event_type`, and what it names.
+const EVENTS: [(EventKind, u32, Subject); 9] = [
+    (EventKind::CompletionQueueError, 0, Subject::CompletionQueue),
+    (EventKind::WorkQueueCatastrophe, 1, Subject::QueuePair),
+    (EventKind::InvalidRequest, 2, Subject::QueuePair),
+    (EventKind::AccessViolation, 3, Subject::QueuePair),
+    (EventKind::CommunicationEstablished, 4, Subject::QueuePair),
+    (EventKind::SendQueueDrained, 5, Subject::QueuePair),
+    (EventKind::InternalError, 8, Subject::Device),
+    (EventKind::ReceiveLimitReached, 15, Subject::SharedReceiveQueue),
+    (EventKind::LastReceiveReached, 16, Subject::QueuePair),
+];
+
+#[unsafe(export_name = "softib_ibv_get_async_event")]
+extern "C-unwind" fn ibv_get_async_event(
+    context: Option<&Context>,
+    into: Out<ibv_async_event>,
+) -> Value {
+    let (Some(context), Some(into)) = (context, into) else { return fail(Errno::INVAL) };
+    loop {
+        let event = match wait_for(context.c.async_fd, || context.inner.next_event()) {
+            Ok(event) => event,
+            Err(errno) => return fail(errno),
+        };
+        if let Some(&(_, event_type, _)) = EVENTS.iter().find(|(kind, ..)| *kind == event.kind) {
+            into.write(ibv_async_event { element: event.token as usize, event_type });
+            return Value(0);
+        }
+    }
+}
+
+entry! {
+    data fn ibv_ack_async_event(event: Option<&ibv_async_event>) -> () {
+        let event = given(event)?;
+        let token = event.element as u64;
+        let acknowledged = match EVENTS.iter().find(|(_, value, _)| *value == event.event_type).map(|row| row.2) {
+            Some(Subject::CompletionQueue) => &Object::<CompletionQueue>::from_token(token).get()?.acknowledged,
+            Some(Subject::QueuePair) => &Object::<QueuePair>::from_token(token).get()?.acknowledged,
+            Some(Subject::SharedReceiveQueue) => &Object::<SharedReceiveQueue>::from_token(token).get()?.acknowledged,
+            Some(Subject::Device) | None => return Ok(()),
+        };
+        acknowledged.add(1, 0);
+        Ok(())
+    }
+}

@@ -1,0 +1,103 @@
+//! Posting chains of work requests.
+
+use softib_provider::{Error, Posting, Result};
+use softib_transport::{Segment, SendFlags, SendOpcode, SendWork};
+use softib_wire::{Operation, Qpn, Service};
+
+use super::abi::{DatagramTarget, ibv_recv_wr, ibv_send_wr};
+use super::queue_pairs::QueuePair;
+use crate::entry::{Code, Object, Out};
+
+/// In the order of `enum ibv_wr_opcode`, which is also that of the flags that enable each.
+pub const OPCODES: [SendOpcode; 7] = {
+    use SendOpcode::*;
+    [Write, WriteWithImmediate, Send, SendWithImmediate, Read, CompareSwap, FetchAdd]
+};
+
+/// Calls `post` for each request, which returns the next. One that fails is put into `refused`.
+#[inline]
+fn post_chain<T>(
+    mut current: Object<T>,
+    refused: Out<Object<T>>,
+    post: impl Fn(&T) -> Result<Object<T>>,
+) -> Result<Code> {
+    while let Some(request) = current.optional() {
+        current = match post(request) {
+            Ok(next) => next,
+            Err(error) => {
+                refused.map(|refused| refused.write(current));
+                return Err(error);
+            }
+        };
+    }
+    Ok(Code(0))
+}
+
+#[inline]
+pub fn post_receives(
+    first: Object<ibv_recv_wr>,
+    refused: Out<Object<ibv_recv_wr>>,
+    post: impl Fn(u64, &[Segment]) -> Result<()>,
+) -> Result<Code> {
+    post_chain(first, refused, |request| {
+        post(request.wr_id, request.sg_list.first(request.num_sge)?).map(|()| request.next)
+    })
+}
+
+#[inline]
+pub fn address_datagram(work: &mut SendWork, target: DatagramTarget) -> Result<()> {
+    work.address = *target.ah.get()?.inner.address();
+    (work.destination, work.qkey) = (Qpn::new(target.remote_qpn), target.remote_qkey);
+    Ok(())
+}
+
+#[inline]
+fn send_work(request: &ibv_send_wr, service: Service) -> Result<SendWork> {
+    let opcode = *OPCODES
+        .get(request.opcode as usize)
+        .ok_or_else(|| Error::invalid("the opcode is not supported"))?;
+    let flags = SendFlags::from_bits_truncate(request.send_flags as u8);
+    let mut work = SendWork { id: request.wr_id, opcode, flags, ..SendWork::default() };
+    if opcode.has_immediate() {
+        work.immediate = u32::from_be(request.imm_data);
+    }
+    // SAFETY: each member is read only for the operations for which a program sets it.
+    unsafe {
+        let target = &request.wr;
+        match opcode.operation() {
+            Operation::Send if service == Service::Ud => address_datagram(&mut work, target.ud)?,
+            Operation::Write | Operation::Read => {
+                (work.remote_address, work.remote_key) =
+                    (target.rdma.remote_addr, target.rdma.rkey);
+            }
+            Operation::CompareSwap => {
+                (work.remote_address, work.remote_key) =
+                    (target.atomic.remote_addr, target.atomic.rkey);
+                (work.compare, work.swap_or_add) = (target.atomic.compare_add, target.atomic.swap);
+            }
+            Operation::FetchAdd => {
+                (work.remote_address, work.remote_key) =
+                    (target.atomic.remote_addr, target.atomic.rkey);
+                work.swap_or_add = target.atomic.compare_add;
+            }
+            _ => {}
+        }
+    }
+    Ok(work)
+}
+
+entry! {
+    data fn post_send(queue_pair: Object<QueuePair>, first: Object<ibv_send_wr>, refused: Out<Object<ibv_send_wr>>) -> Code {
+        let queue_pair = queue_pair.get()?;
+        post_chain(first, refused, |request| {
+            let (work, segments) = (send_work(request, queue_pair.service)?, request.sg_list.first(request.num_sge)?);
+            // SAFETY: the C caller vouches for its inline data.
+            unsafe { queue_pair.inner.post_sends(&[Posting { work: &work, segments }]) }.map(|()| request.next)
+        })
+    }
+
+    data fn post_recv(queue_pair: Object<QueuePair>, first: Object<ibv_recv_wr>, refused: Out<Object<ibv_recv_wr>>) -> Code {
+        let inner = &queue_pair.get()?.inner;
+        post_receives(first, refused, |id, segments| inner.post_receive(id, segments))
+    }
+}

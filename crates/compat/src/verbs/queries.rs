@@ -1,0 +1,200 @@
+//! The attributes of devices and ports.
+
+use std::ffi::c_int;
+use std::mem::offset_of;
+
+use softib_provider::{Errno, Error, Result};
+
+use super::abi::{RawGid, ibv_device_attr, ibv_device_attr_ex, ibv_gid_entry, ibv_port_attr};
+use super::devices::Context;
+use crate::entry::{Code, Growing, Object, Out, Value, given};
+use crate::layout::c_text;
+
+const BAD_PKEY_COUNTER: u32 = 1 << 1;
+const BAD_QKEY_COUNTER: u32 = 1 << 2;
+const CURRENT_STATE_IN_MODIFY: u32 = 1 << 7;
+const SYSTEM_IMAGE_GUID: u32 = 1 << 11;
+const RNR_NAK_GENERATION: u32 = 1 << 12;
+const CAPABILITIES: u32 = BAD_PKEY_COUNTER
+    | BAD_QKEY_COUNTER
+    | CURRENT_STATE_IN_MODIFY
+    | SYSTEM_IMAGE_GUID
+    | RNR_NAK_GENERATION;
+
+const ATOMIC_WITHIN_ADAPTER: u32 = 1;
+const LINK_LAYER_INFINIBAND: u8 = 1;
+const GID_TYPE_INFINIBAND: u32 = 0;
+
+fn device_attributes(context: &Context) -> ibv_device_attr {
+    let (info, limits) = (context.inner.info(), context.inner.limits());
+    let read_depth = u32::from(limits.read_depth);
+    ibv_device_attr {
+        fw_ver: c_text(env!("CARGO_PKG_VERSION")),
+        node_guid: info.guid.0.to_be(),
+        sys_image_guid: info.system_guid.0.to_be(),
+        max_mr_size: limits.region_size,
+        page_size_cap: !(rustix::param::page_size() as u64 - 1),
+        vendor_id: info.vendor,
+        vendor_part_id: info.part,
+        hw_ver: 0,
+        max_qp: limits.queue_pairs,
+        max_qp_wr: limits.queue.depth,
+        device_cap_flags: CAPABILITIES,
+        max_sge: limits.queue.segments,
+        max_sge_rd: limits.queue.segments,
+        max_cq: limits.completion_queues,
+        max_cqe: limits.completions,
+        max_mr: limits.regions,
+        max_pd: limits.domains,
+        max_qp_rd_atom: read_depth,
+        max_ee_rd_atom: 0,
+        max_res_rd_atom: read_depth * limits.queue_pairs,
+        max_qp_init_rd_atom: read_depth,
+        max_ee_init_rd_atom: 0,
+        atomic_cap: ATOMIC_WITHIN_ADAPTER,
+        _absent_features: [0; _],
+        max_ah: limits.address_handles,
+        _fast_regions: [0; _],
+        max_srq: limits.shared_receive_queues,
+        max_srq_wr: limits.queue.depth,
+        max_srq_sge: limits.queue.segments,
+        max_pkeys: info.pkey_table_len,
+        // About a quarter of a second, as on ConnectX: the daemon may have to wait for a core.
+        local_ca_ack_delay: 16,
+        phys_port_cnt: info.ports,
+    }
+}
+
+fn port_attributes(context: &Context, number: u8) -> Result<ibv_port_attr> {
+    let (info, port) = (context.inner.info(), context.inner.query_port(number)?);
+    Ok(ibv_port_attr {
+        state: port.state as u32,
+        max_mtu: port.mtu as u32,
+        active_mtu: port.mtu as u32,
+        gid_tbl_len: info.gid_table_len.into(),
+        port_cap_flags: port.capabilities,
+        max_msg_sz: context.inner.limits().message_size,
+        bad_pkey_cntr: port.pkey_violations.into(),
+        qkey_viol_cntr: port.qkey_violations.into(),
+        pkey_tbl_len: info.pkey_table_len,
+        lid: port.lid.0,
+        sm_lid: port.sm_lid.0,
+        lmc: port.lmc,
+        max_vl_num: port.virtual_lanes,
+        sm_sl: port.sm_service_level,
+        subnet_timeout: port.subnet_timeout,
+        init_type_reply: 0,
+        active_width: port.width,
+        active_speed: port.speed,
+        phys_state: port.physical_state,
+        link_layer: LINK_LAYER_INFINIBAND,
+        flags: 0,
+        port_cap_flags2: 0,
+        _padding: 0,
+    })
+}
+
+fn gid_entry(context: &Context, port: u32, index: u32) -> Result<ibv_gid_entry> {
+    let gid = context.inner.query_gid(port.try_into().unwrap_or(0), index)?;
+    Ok(ibv_gid_entry {
+        gid: RawGid(gid.0),
+        gid_index: index,
+        port_num: port,
+        gid_type: GID_TYPE_INFINIBAND,
+        ndev_ifindex: 0,
+    })
+}
+
+fn check_gid_query(flags: u32, entry_size: usize) -> Result<()> {
+    match flags == 0 && entry_size >= size_of::<ibv_gid_entry>() {
+        true => Ok(()),
+        false => Err(Error::invalid("the flags or the size of an entry are not known")),
+    }
+}
+
+entry! {
+    control fn ibv_query_device(context: Object<Context>, into: Out<ibv_device_attr>) -> Code {
+        given(into)?.write(device_attributes(context.get()?));
+        Ok(Code(0))
+    }
+
+    control fn query_device_ex(context: Object<Context>, _input: usize, into: Growing<ibv_device_attr_ex>, size: usize) -> Code {
+        let orig_attr = device_attributes(context.get()?);
+        let attributes = ibv_device_attr_ex {
+            _paging_and_clock: [0; _],
+            device_cap_flags_ex: orig_attr.device_cap_flags.into(),
+            _offloads: [0; _],
+            phys_port_cnt_ex: orig_attr.phys_port_cnt.into(),
+            orig_attr,
+        };
+        into.store(0, size, &attributes).map(|()| Code(0))
+    }
+
+    control fn query_port(context: Object<Context>, port: u8, into: Growing<ibv_port_attr>, size: usize) -> Code {
+        into.store(0, size, &port_attributes(context.get()?, port)?).map(|()| Code(0))
+    }
+
+    /// Programs that call this symbol may have been built when the structure was shorter.
+    control fn ibv_query_port(context: Object<Context>, port: u8, into: Growing<ibv_port_attr>) -> Code {
+        Ok(query_port(context, port, into, offset_of!(ibv_port_attr, port_cap_flags2)))
+    }
+
+    control fn ibv_query_gid(context: Object<Context>, port: u8, index: u32, into: Out<[u8; 16]>) -> Value {
+        given(into)?.write(context.get()?.inner.query_gid(port, index)?.0);
+        Ok(Value(0))
+    }
+
+    control fn ibv_query_gid_type(context: Object<Context>, port: u8, index: u32, into: Out<u32>) -> Value {
+        given(into)?.write(gid_entry(context.get()?, port.into(), index)?.gid_type);
+        Ok(Value(0))
+    }
+
+    control fn _ibv_query_gid_ex(
+        context: Object<Context>,
+        port: u32,
+        index: u32,
+        into: Growing<ibv_gid_entry>,
+        flags: u32,
+        size: usize,
+    ) -> Code {
+        check_gid_query(flags, size)?;
+        into.store(0, size, &gid_entry(context.get()?, port, index)?).map(|()| Code(0))
+    }
+
+    control fn _ibv_query_gid_table(
+        context: Object<Context>,
+        into: Growing<ibv_gid_entry>,
+        room: usize,
+        flags: u32,
+        size: usize,
+    ) -> isize {
+        check_gid_query(flags, size)?;
+        let (context, mut count) = (context.get()?, 0);
+        let info = context.inner.info();
+        for port in 1..=info.ports {
+            for index in 0..info.gid_table_len {
+                if count == room {
+                    return Err(Error::invalid("the table has more entries than there is room for"));
+                }
+                into.store(count, size, &gid_entry(context, port.into(), index.into())?)?;
+                count += 1;
+            }
+        }
+        Ok(count as isize)
+    }
+
+    control fn ibv_query_pkey(context: Object<Context>, port: u8, index: u32, into: Out<u16>) -> Value {
+        given(into)?.write(context.get()?.inner.query_pkey(port, index)?.0.to_be());
+        Ok(Value(0))
+    }
+
+    control fn ibv_get_pkey_index(context: Object<Context>, port: u8, wanted: u16) -> Value {
+        let inner = &context.get()?.inner;
+        for index in 0..inner.info().pkey_table_len {
+            if inner.query_pkey(port, index.into())?.0.to_be() == wanted {
+                return Ok(Value(c_int::from(index)));
+            }
+        }
+        Err(Error::new(Errno::NOENT, "the port does not have that P_Key"))
+    }
+}

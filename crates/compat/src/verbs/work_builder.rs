@@ -1,0 +1,236 @@
+//! The `ibv_wr_*` interface, which builds a batch of requests call by call and posts all or none.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use softib_provider::{Errno, Error, Posting, Result};
+use softib_transport::{Segment, SendFlags, SendOpcode, SendWork};
+use softib_wire::Service;
+
+use super::abi::{DatagramTarget, Function, ibv_data_buf, ibv_qp, ibv_qp_ex};
+use super::addresses::AddressHandle;
+use super::posting::{OPCODES, address_datagram};
+use super::queue_pairs::QueuePair;
+use crate::entry::{Code, List, Object, given};
+
+/// The queue pair's C mutex is held from the start of a batch to its end, and guards this.
+pub struct WorkBuilder(RefCell<Batch>);
+
+#[derive(Default)]
+struct Batch {
+    /// Each with its part of `segments`.
+    requests: Vec<(SendWork, Range<usize>)>,
+    /// Until the batch is posted, the address of an inline one is an offset into `inline`.
+    segments: Vec<Segment>,
+    inline: Vec<u8>,
+    /// The building calls return nothing, so their first failure waits for the end.
+    failure: Option<Error>,
+}
+
+impl WorkBuilder {
+    pub fn new(service: Service, operations: u64) -> Result<Self> {
+        let offered = OPCODES.iter().filter(|opcode| service.offers(opcode.operation()));
+        match operations & !offered.map(|&opcode| 1 << opcode as u8).sum::<u64>() {
+            0 => Ok(Self(RefCell::default())),
+            others => {
+                Err(Error::unsupported(&format!("the operations {others:#x} on this queue pair")))
+            }
+        }
+    }
+}
+
+impl Batch {
+    fn last(&mut self) -> Result<&mut (SendWork, Range<usize>)> {
+        self.requests.last_mut().ok_or_else(|| Error::invalid("no request has been begun"))
+    }
+
+    fn set_segments(&mut self, segments: &[Segment], inline: bool) -> Result<()> {
+        let start = self.segments.len();
+        let (work, range) = self.last()?;
+        work.flags.set(SendFlags::INLINE, inline);
+        *range = start..start + segments.len();
+        self.segments.extend(segments);
+        Ok(())
+    }
+
+    /// The program may reuse its buffers as soon as the call returns.
+    fn set_inline(&mut self, buffers: &[ibv_data_buf], limit: u32) -> Result<()> {
+        if self.last()?.0.opcode.operation().fetches() {
+            return Err(Error::invalid("a read or an atomic has no inline data"));
+        }
+        let start = self.inline.len();
+        for buffer in buffers {
+            if buffer.length > limit as usize - (self.inline.len() - start) {
+                return Err(Error::new(
+                    Errno::NOMEM,
+                    "the request has more inline data than its queue allows",
+                ));
+            }
+            self.inline.extend(buffer.addr.first(buffer.length)?);
+        }
+        self.set_segments(
+            &[Segment {
+                address: start as u64,
+                length: (self.inline.len() - start) as u32,
+                key: 0,
+            }],
+            true,
+        )
+    }
+
+    fn post(&mut self, queue_pair: &QueuePair) -> Result<Code> {
+        self.failure.take().map_or(Ok(()), Err)?;
+        for (_, range) in
+            self.requests.iter().filter(|(work, _)| work.flags.contains(SendFlags::INLINE))
+        {
+            self.segments[range.start].address += self.inline.as_ptr() as u64;
+        }
+        let postings = self
+            .requests
+            .iter()
+            .map(|(work, range)| Posting { work, segments: &self.segments[range.clone()] });
+        // SAFETY: every inline segment now points into `self.inline`.
+        unsafe { queue_pair.inner.post_sends(&postings.collect::<SmallVec<[_; 32]>>()) }
+            .map(|()| Code(0))
+    }
+}
+
+fn build(
+    queue_pair: Object<QueuePair>,
+    change: impl FnOnce(&mut Batch, &QueuePair) -> Result<()>,
+) -> Result<()> {
+    let queue_pair = queue_pair.get()?;
+    let batch = &mut *given(queue_pair.builder.as_ref())?.0.borrow_mut();
+    if let Err(error) = change(batch, queue_pair) {
+        batch.failure.get_or_insert(error);
+    }
+    Ok(())
+}
+
+fn begin(queue_pair: Object<QueuePair>, opcode: SendOpcode, work: SendWork) -> Result<()> {
+    build(queue_pair, |batch, QueuePair { c, .. }| {
+        let flags = SendFlags::from_bits_truncate(c.wr_flags.get() as u8) - SendFlags::INLINE;
+        batch.requests.push((SendWork { id: c.wr_id.get(), opcode, flags, ..work }, 0..0));
+        Ok(())
+    })
+}
+
+fn at(remote_key: u32, remote_address: u64) -> SendWork {
+    SendWork { remote_key, remote_address, ..SendWork::default() }
+}
+
+/// Ends a batch, after `finish` has had it.
+fn end<T>(
+    queue_pair: Object<QueuePair>,
+    finish: impl FnOnce(&mut Batch, &QueuePair) -> Result<T>,
+) -> Result<T> {
+    let queue_pair = queue_pair.get()?;
+    let mut batch = given(queue_pair.builder.as_ref())?.0.borrow_mut();
+    let outcome = finish(&mut batch, queue_pair);
+    batch.requests.clear();
+    batch.segments.clear();
+    batch.inline.clear();
+    batch.failure = None;
+    drop(batch);
+    queue_pair.c.qp_base.mutex.unlock();
+    outcome
+}
+
+pub fn extend(qp_base: ibv_qp) -> ibv_qp_ex {
+    ibv_qp_ex {
+        qp_base,
+        comp_mask: 0,
+        wr_id: 0.into(),
+        wr_flags: 0.into(),
+        wr_atomic_cmp_swp: wr_atomic_cmp_swp as Function,
+        wr_atomic_fetch_add: wr_atomic_fetch_add as Function,
+        wr_bind_mw: wr_unsupported as Function,
+        wr_local_inv: wr_unsupported as Function,
+        wr_rdma_read: wr_rdma_read as Function,
+        wr_rdma_write: wr_rdma_write as Function,
+        wr_rdma_write_imm: wr_rdma_write_imm as Function,
+        wr_send: wr_send as Function,
+        wr_send_imm: wr_send_imm as Function,
+        wr_send_inv: wr_unsupported as Function,
+        wr_send_tso: wr_unsupported as Function,
+        wr_set_ud_addr: wr_set_ud_addr as Function,
+        wr_set_xrc_srqn: wr_unsupported as Function,
+        wr_set_inline_data: wr_set_inline_data as Function,
+        wr_set_inline_data_list: wr_set_inline_data_list as Function,
+        wr_set_sge: wr_set_sge as Function,
+        wr_set_sge_list: wr_set_sge_list as Function,
+        wr_start: wr_start as Function,
+        wr_complete: wr_complete as Function,
+        wr_abort: wr_abort as Function,
+        wr_atomic_write: wr_unsupported as Function,
+    }
+}
+
+entry! {
+    data fn wr_start(queue_pair: Object<QueuePair>) -> () {
+        queue_pair.get().map(|queue_pair| queue_pair.c.qp_base.mutex.lock())
+    }
+
+    data fn wr_complete(queue_pair: Object<QueuePair>) -> Code {
+        end(queue_pair, Batch::post)
+    }
+
+    data fn wr_abort(queue_pair: Object<QueuePair>) -> () {
+        end(queue_pair, |_, _| Ok(()))
+    }
+
+    data fn wr_unsupported(queue_pair: Object<QueuePair>) -> () {
+        build(queue_pair, |_, _| Err(Error::unsupported("this operation")))
+    }
+
+    data fn wr_send(queue_pair: Object<QueuePair>) -> () {
+        begin(queue_pair, SendOpcode::Send, SendWork::default())
+    }
+
+    data fn wr_send_imm(queue_pair: Object<QueuePair>, immediate: u32) -> () {
+        let work = SendWork { immediate: u32::from_be(immediate), ..SendWork::default() };
+        begin(queue_pair, SendOpcode::SendWithImmediate, work)
+    }
+
+    data fn wr_rdma_write(queue_pair: Object<QueuePair>, key: u32, address: u64) -> () {
+        begin(queue_pair, SendOpcode::Write, at(key, address))
+    }
+
+    data fn wr_rdma_write_imm(queue_pair: Object<QueuePair>, key: u32, address: u64, immediate: u32) -> () {
+        let work = SendWork { immediate: u32::from_be(immediate), ..at(key, address) };
+        begin(queue_pair, SendOpcode::WriteWithImmediate, work)
+    }
+
+    data fn wr_rdma_read(queue_pair: Object<QueuePair>, key: u32, address: u64) -> () {
+        begin(queue_pair, SendOpcode::Read, at(key, address))
+    }
+
+    data fn wr_atomic_cmp_swp(queue_pair: Object<QueuePair>, key: u32, address: u64, compare: u64, swap: u64) -> () {
+        begin(queue_pair, SendOpcode::CompareSwap, SendWork { compare, swap_or_add: swap, ..at(key, address) })
+    }
+
+    data fn wr_atomic_fetch_add(queue_pair: Object<QueuePair>, key: u32, address: u64, addend: u64) -> () {
+        begin(queue_pair, SendOpcode::FetchAdd, SendWork { swap_or_add: addend, ..at(key, address) })
+    }
+
+    data fn wr_set_ud_addr(queue_pair: Object<QueuePair>, ah: Object<AddressHandle>, remote_qpn: u32, remote_qkey: u32) -> () {
+        build(queue_pair, |batch, _| address_datagram(&mut batch.last()?.0, DatagramTarget { ah, remote_qpn, remote_qkey }))
+    }
+
+    data fn wr_set_sge(queue_pair: Object<QueuePair>, key: u32, address: u64, length: u32) -> () {
+        build(queue_pair, |batch, _| batch.set_segments(&[Segment { address, length, key }], false))
+    }
+
+    data fn wr_set_sge_list(queue_pair: Object<QueuePair>, count: usize, segments: List<Segment>) -> () {
+        build(queue_pair, |batch, _| batch.set_segments(segments.first(count)?, false))
+    }
+
+    data fn wr_set_inline_data(queue_pair: Object<QueuePair>, addr: List<u8>, length: usize) -> () {
+        build(queue_pair, |batch, found| batch.set_inline(&[ibv_data_buf { addr, length }], found.inner.capacity().inline))
+    }
+
+    data fn wr_set_inline_data_list(queue_pair: Object<QueuePair>, count: usize, buffers: List<ibv_data_buf>) -> () {
+        build(queue_pair, |batch, found| batch.set_inline(buffers.first(count)?, found.inner.capacity().inline))
+    }
+}
