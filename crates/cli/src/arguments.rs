@@ -1,0 +1,125 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::fabrics::Place;
+
+/// An InfiniBand network in user space: no hardware, no root, no kernel module.
+#[derive(Parser)]
+#[command(version)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub action: Action,
+}
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Run a program on the fabric, starting the fabric if need be
+    Run {
+        /// Use a fresh fabric, for this program and its children alone
+        #[arg(long, conflicts_with = "fabric")]
+        private: bool,
+        #[command(flatten)]
+        fabric: FabricChoice,
+        #[command(flatten)]
+        options: ProgramOptions,
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+        command: Vec<OsString>,
+    },
+    /// Start the fabric, and keep it up until `softib down`
+    Up {
+        #[command(flatten)]
+        fabric: FabricChoice,
+        /// How data moves, for every program on this fabric
+        #[arg(long)]
+        path: Option<DataPath>,
+    },
+    /// Stop the fabric. Programs that still use it see their adapter fail
+    Down {
+        #[command(flatten)]
+        fabric: FabricChoice,
+    },
+    /// Show the fabric's adapters, ports and programs
+    Status {
+        #[command(flatten)]
+        fabric: FabricChoice,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print what puts a shell on a running fabric: eval "$(softib env)"
+    Env {
+        #[command(flatten)]
+        fabric: FabricChoice,
+        #[command(flatten)]
+        options: ProgramOptions,
+    },
+    /// Measure latency and bandwidth between two processes
+    Bench {
+        /// How data moves
+        #[arg(long)]
+        path: Option<DataPath>,
+    },
+    #[command(hide = true)]
+    BenchPeer,
+    #[command(hide = true)]
+    Daemon {
+        folder: PathBuf,
+        #[arg(long)]
+        packets_only: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct FabricChoice {
+    /// Use the fabric of this name [default: that of an enclosing `softib run`, or "default"]
+    #[arg(long, value_name = "NAME", value_parser = fabric_name)]
+    fabric: Option<String>,
+}
+
+impl FabricChoice {
+    pub fn place(&self) -> Place {
+        self.fabric.as_deref().map_or_else(Place::current, Place::named)
+    }
+}
+
+/// Names become folders, beside softib's own, which start with a dot.
+fn fabric_name(name: &str) -> Result<String, &'static str> {
+    let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    match is_plain && (1..=64).contains(&name.len()) && !name.starts_with('.') {
+        true => Ok(name.into()),
+        false => {
+            Err("a name has up to 64 ASCII letters, digits, '-', '_' and '.', and no '.' first")
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct ProgramOptions {
+    /// How data moves
+    #[arg(long)]
+    pub path: Option<DataPath>,
+    /// How peers reach registered memory
+    #[arg(long)]
+    pub memory: Option<Memory>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum DataPath {
+    /// A request that is sure to succeed is carried out by the thread that posts it
+    Auto,
+    /// Every request becomes packets in the daemon
+    Packet,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Memory {
+    /// Registered pages move into shared memory where that is safe
+    Auto,
+    /// Pages stay as they are, and the kernel copies
+    Copy,
+}

@@ -1,0 +1,100 @@
+//! The daemon as a process.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, anyhow};
+use rustix::process::{Resource, Rlimit};
+use softib_fabric::{Daemon, Ending, Options};
+
+use crate::fabrics;
+
+/// The daemon's standard error, which stays in the fabric's folder if it crashes.
+pub const LOG_NAME: &str = "log";
+
+/// Starts a daemon that is nobody's child and holds none of the caller's descriptors, so that it
+/// keeps no `wait` and no pipe waiting. Its standard input is the listening socket.
+pub fn spawn(folder: &Path, listener: OwnedFd, options: &Options) -> Result<()> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg("daemon").arg(folder).args(options.packets_only.then_some("--packets-only"));
+    command.env_clear().current_dir("/");
+    command.stdin(listener).stdout(Stdio::null()).stderr(File::create(folder.join(LOG_NAME))?);
+    // SAFETY: between fork and exec, the closure makes nothing but system calls.
+    unsafe {
+        command.pre_exec(|| {
+            rustix::process::setsid()?;
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            match libc::fork() {
+                0 => Ok(()),
+                -1 => Err(io::Error::last_os_error()),
+                _ => libc::_exit(0),
+            }
+        });
+    }
+    // It has been reaped already if this process was started with SIGCHLD ignored.
+    let _ = command.spawn()?.wait();
+    Ok(())
+}
+
+/// What a daemon that failed to start had to say.
+pub fn complaint(folder: &Path) -> Option<anyhow::Error> {
+    let log = fs::read_to_string(folder.join(LOG_NAME)).ok()?;
+    let line = log.lines().find(|line| !line.is_empty())?;
+    Some(anyhow!("the daemon failed: {}", line.trim_start_matches("softib: ")))
+}
+
+/// Asks for short time slices, with which the scheduler lets a waking daemon go before programs
+/// that are polling on every core. Older kernels ignore it.
+fn prefer_quick_wakeups() {
+    // SAFETY: the structure is plain integers, which the kernel fills and reads up to the size given.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        if libc::syscall(
+            libc::SYS_sched_getattr,
+            0,
+            &raw mut attributes,
+            size_of_val(&attributes),
+            0,
+        ) == 0
+        {
+            attributes.sched_runtime = 100_000;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}
+
+pub fn serve(folder: &Path, options: Options) -> Result<()> {
+    let limit = rustix::process::getrlimit(Resource::Nofile);
+    let _ =
+        rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    // SAFETY: no handler is installed. A limit on file size then gives an error and not a death.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    prefer_quick_wakeups();
+
+    let (root, own) =
+        (File::open(folder.parent().context("the folder has no parent")?)?, File::open(folder)?);
+    own.lock()?;
+    let mut daemon = Daemon::new(io::stdin().as_fd().try_clone_to_owned()?, options)?;
+    // Whoever holds the lock may be about to connect. After a shutdown, `down` removes the folder.
+    while daemon.run()? == Ending::Idle {
+        if root.try_lock().is_ok() {
+            if !daemon.has_visitors() {
+                // If the folder was removed under us, its name may be another fabric's by now.
+                let is_ours =
+                    |found: fs::Metadata| own.metadata().is_ok_and(|own| own.ino() == found.ino());
+                return if fs::metadata(folder).is_ok_and(is_ours) {
+                    fabrics::remove_stale(folder)
+                } else {
+                    Ok(())
+                };
+            }
+            root.unlock()?;
+        }
+    }
+    Ok(())
+}

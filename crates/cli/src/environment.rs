@@ -1,0 +1,65 @@
+//! The environment that puts a program on a fabric.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use softib_device::folder::FABRIC_VARIABLE;
+use softib_provider::soft::{MEMORY_VARIABLE, PATH_VARIABLE};
+
+use crate::arguments::ProgramOptions;
+use crate::fabrics::has_prefix;
+use crate::libraries::{FOLDER_PREFIX, LIBRARIES};
+
+pub type Variables = Vec<(&'static str, OsString)>;
+
+/// The entries of a list variable, less those that an enclosing `softib run` put there.
+fn inherited(variable: &str) -> Vec<PathBuf> {
+    let list = env::var_os(variable).filter(|list| !list.is_empty());
+    let is_ours =
+        |entry: &PathBuf| entry.ancestors().take(2).any(|path| has_prefix(path, FOLDER_PREFIX));
+    list.iter().flat_map(env::split_paths).filter(|entry| !is_ours(entry)).collect()
+}
+
+fn joined(entries: impl IntoIterator<Item = PathBuf>) -> OsString {
+    entries.into_iter().map(PathBuf::into_os_string).collect::<Vec<_>>().join(OsStr::new(":"))
+}
+
+pub fn choice(value: impl ValueEnum) -> OsString {
+    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+}
+
+pub fn variables(fabric: &Path, libraries: &Path, options: &ProgramOptions) -> Variables {
+    // Preloading by absolute path is what beats a DT_RPATH. The search path serves `dlopen`.
+    let preloads = LIBRARIES.iter().map(|(soname, _)| libraries.join(soname));
+    // AddressSanitizer refuses to start behind a preloaded library unless it is told to.
+    let sanitizer = PathBuf::from("verify_asan_link_order=0");
+    let sanitizer_options =
+        inherited("ASAN_OPTIONS").into_iter().filter(|option| *option != sanitizer);
+    let mut variables = vec![
+        (FABRIC_VARIABLE, fabric.into()),
+        ("LD_PRELOAD", joined(inherited("LD_PRELOAD").into_iter().chain(preloads))),
+        (
+            "LD_LIBRARY_PATH",
+            joined([libraries.into()].into_iter().chain(inherited("LD_LIBRARY_PATH"))),
+        ),
+        ("ASAN_OPTIONS", joined([sanitizer.clone()].into_iter().chain(sanitizer_options))),
+    ];
+    variables.extend(options.path.map(|path| (PATH_VARIABLE, choice(path))));
+    variables.extend(options.memory.map(|memory| (MEMORY_VARIABLE, choice(memory))));
+    variables
+}
+
+/// As commands for a POSIX shell.
+pub fn print(variables: Variables, out: &mut impl Write) -> Result<()> {
+    for (name, value) in variables {
+        write!(out, "export {name}=")?;
+        out.write_all(&shlex::bytes::try_quote(value.as_bytes())?)?;
+        writeln!(out)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! `softib status`.
+
+use std::fs::File;
+use std::io::{BufReader, Write};
+
+use anyhow::Result;
+use softib_device::protocol::Report;
+use softib_fabric::status::Status;
+use softib_provider::soft::Connection;
+
+use crate::fabrics::Place;
+
+pub fn fetch(connection: &Connection) -> Result<Status> {
+    let [file] = connection.exchange(&Report {})?.1.take_descriptors()?;
+    Ok(serde_json::from_reader(BufReader::new(File::from(file)))?)
+}
+
+/// Prints rows in columns that are as wide as their widest cell.
+pub fn table<const N: usize>(
+    head: [&str; N],
+    rows: Vec<[String; N]>,
+    out: &mut impl Write,
+) -> Result<()> {
+    let rows = [vec![head.map(String::from)], rows].concat();
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    for row in &rows {
+        let line: String =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        writeln!(out, "{}", line.trim_end())?;
+    }
+    Ok(())
+}
+
+pub fn show(place: &Place, json: bool, out: &mut impl Write) -> Result<()> {
+    let (folder, connection) = place.connect()?;
+    let status = fetch(&connection)?;
+    if json {
+        return Ok(writeln!(out, "{}", serde_json::to_string_pretty(&status)?)?);
+    }
+
+    let until = if status.persistent { "`softib down`" } else { "its last program ends" };
+    writeln!(out, "Fabric {folder:?}, daemon {}, up until {until}", status.pid)?;
+    writeln!(
+        out,
+        "{} messages went directly, {} packets through the daemon\n",
+        status.direct_messages, status.engine_packets
+    )?;
+    let ports = status.adapters.iter().flat_map(|adapter| {
+        adapter.ports.iter().map(|port| {
+            [
+                format!("{}:{}", adapter.name, port.number),
+                port.state.clone(),
+                port.lid.to_string(),
+                port.gid.clone(),
+                port.counters.sent_bytes.to_string(),
+                port.counters.received_bytes.to_string(),
+            ]
+        })
+    });
+    table(["PORT", "STATE", "LID", "GID", "BYTES SENT", "BYTES RECEIVED"], ports.collect(), out)?;
+    if status.processes.is_empty() {
+        return Ok(());
+    }
+    let processes = status.processes.iter().map(|process| {
+        let has = &process.objects;
+        [
+            process.pid,
+            has.contexts,
+            has.domains,
+            has.regions,
+            has.completion_queues,
+            has.shared_receive_queues,
+            has.queue_pairs,
+        ]
+        .map(|number| number.to_string())
+    });
+    writeln!(out)?;
+    table(["PID", "CONTEXTS", "PDS", "MRS", "CQS", "SRQS", "QPS"], processes.collect(), out)
+}
