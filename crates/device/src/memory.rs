@@ -253,7 +253,8 @@ impl ProcessMemory {
             libc::syscall(call, self.file.as_raw_fd(), near.as_ptr(), near.len(), address, 0)
         } {
             moved if moved == len as libc::c_long => Ok(()),
-            0 => Err(Fault::Gone),
+            // The process may have died between the two parts. Its file then reads as empty.
+            _ if rustix::io::pread(&self.file, &mut [0], 0) == Ok(0) => Err(Fault::Gone),
             _ => Err(Fault::Denied),
         }
     }

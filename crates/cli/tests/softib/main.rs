@@ -1,0 +1,10 @@
+//! The executable, its daemon and its C libraries, used as users use them.
+
+mod both_paths;
+mod c_programs;
+mod clients;
+mod commands;
+mod libraries;
+mod misbehaviour;
+mod support;
+mod survival;

@@ -1,0 +1,124 @@
+//! Clients that do not keep to the protocol harm nobody else.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+
+use softib_device::Errno;
+use softib_device::memory::Probe;
+use softib_device::protocol::{self, *};
+use softib_device::shared::EventMask;
+use softib_provider::soft::Connection;
+
+use crate::support::{Sandbox, eventually, start_pair};
+
+fn raw_socket(sandbox: &Sandbox) -> OwnedFd {
+    protocol::connect(File::open(sandbox.fabric()).unwrap()).unwrap()
+}
+
+fn raw_call(socket: impl AsFd, request: Message) -> softib_device::Result<Message> {
+    protocol::send(&socket, &request).unwrap();
+    protocol::receive(&socket, &mut vec![0; MAX_MESSAGE_LEN]).unwrap().accepted()
+}
+
+/// A connection with a context open, and that context.
+fn attached(sandbox: &Sandbox) -> (Connection, Handle) {
+    let connection = Connection::open(&sandbox.fabric()).unwrap();
+    let attach = Attach { probe: Probe::default(), packets_only: false, padding: [0; _] };
+    connection
+        .send(Message::request(&attach).with_descriptors([File::open("/dev/null").unwrap().into()]))
+        .unwrap();
+    let devices = connection
+        .exchange(&ListDevices { first: 0 })
+        .unwrap()
+        .1
+        .trailer::<DeviceInfo>("")
+        .unwrap();
+    let open = OpenContext {
+        device: devices[0].guid,
+        events: EventMask::ASYNCHRONOUS,
+        token: Handle::NONE,
+        padding: 0,
+    };
+    let context = connection.call(&open).unwrap().token;
+    (connection, context)
+}
+
+fn assert_still_serves(sandbox: &Sandbox) {
+    let [server, client] = start_pair("ibv_rc_pingpong -n 10", |words| sandbox.run(&[], words));
+    assert!(client.finish().status.success() && server.finish().status.success());
+    eventually("the daemon has forgotten everyone", || sandbox.status().processes.is_empty());
+}
+
+#[test]
+fn another_version_is_named_and_gets_no_further() {
+    let sandbox = Sandbox::with_fabric();
+    let socket = raw_socket(&sandbox);
+    let refusal =
+        raw_call(&socket, Message::request(&Hello { version: Name::new("9.9.9") })).unwrap_err();
+    let ours = env!("CARGO_PKG_VERSION");
+    assert_eq!(
+        refusal.to_string(),
+        format!("the fabric runs softib {ours}, and this program softib 9.9.9")
+    );
+    assert_eq!(raw_call(&socket, Message::request(&Shutdown {})).unwrap_err().errno, Errno::PROTO);
+}
+
+#[test]
+fn the_objects_of_another_client_are_out_of_reach() {
+    let sandbox = Sandbox::with_fabric();
+    let [(owner, context), (other, _)] = [(); 2].map(|()| attached(&sandbox));
+    let domain = owner.call(&CreateDomain { context }).unwrap();
+    assert_eq!(other.call(&Destroy { object: domain }).unwrap_err().errno, Errno::INVAL);
+    assert_eq!(other.call(&CloseContext { context }).unwrap_err().errno, Errno::INVAL);
+    owner.call(&Destroy { object: domain }).unwrap();
+    assert_eq!(owner.call(&Destroy { object: domain }).unwrap_err().errno, Errno::NOENT);
+}
+
+#[test]
+fn a_client_that_reads_no_replies_is_dropped() {
+    let sandbox = Sandbox::with_fabric();
+    let (socket, hello) = (raw_socket(&sandbox), Message::request(&Hello::this_version()));
+    assert!((0..1_000_000).any(|_| protocol::send(&socket, &hello).is_err()));
+    assert_still_serves(&sandbox);
+}
+
+#[test]
+fn random_commands_are_answered_and_leave_nothing_behind() {
+    let sandbox = Sandbox::with_fabric();
+    let commands = [
+        (QueryGid::CODE, size_of::<QueryGid>()),
+        (CreateDomain::CODE, size_of::<CreateDomain>()),
+        (Register::CODE, size_of::<Register>()),
+        (Revoke::CODE, size_of::<Revoke>()),
+        (CreateChannel::CODE, size_of::<CreateChannel>()),
+        (CreateCompletionQueue::CODE, size_of::<CreateCompletionQueue>()),
+        (CreateSharedReceiveQueue::CODE, size_of::<CreateSharedReceiveQueue>()),
+        (CreateQueuePair::CODE, size_of::<CreateQueuePair>()),
+        (ModifyQueuePair::CODE, size_of::<ModifyQueuePair>()),
+        (OpenLink::CODE, size_of::<OpenLink>()),
+        (Destroy::CODE, size_of::<Destroy>()),
+        (Attach::CODE, size_of::<Attach>()),
+        (999, 8),
+    ];
+    let (mut random, mut accepted) = (fastrand::Rng::with_seed(1), 0);
+    for _ in 0..30 {
+        let (connection, context) = attached(&sandbox);
+        for _ in 0..500 {
+            let (code, size) = random.choice(commands).unwrap();
+            let size = if random.u8(..20) == 0 { random.usize(..100) } else { size };
+            // Mostly values that may be handles, so that commands get past the first check.
+            let mut word = || match random.u8(..8) {
+                0 => random.u32(..),
+                1..4 => 0,
+                _ => context.0 + random.u32(..3) * random.u32(..4),
+            };
+            let core = (0..size).flat_map(|_| word().to_ne_bytes()).take(size).collect();
+            match connection.send(Message { code, core, ..Message::default() }) {
+                Ok(_) => accepted += 1,
+                Err(error) => assert_ne!(error.errno, Errno::IO, "{error}"),
+            }
+        }
+    }
+    assert!(accepted > 500, "{accepted}");
+    assert_still_serves(&sandbox);
+}
