@@ -77,12 +77,32 @@ pub fn first_run(
     })
 }
 
+/// Starts to fetch a cache line that is about to be read, or written. Any address will do.
+#[inline(always)]
+pub fn prefetch<const WRITE: bool>(line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults and changes nothing.
+    unsafe {
+        let line = line as usize;
+        match WRITE {
+            true => {
+                std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, nomem, preserves_flags))
+            }
+            false => {
+                std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, nomem, preserves_flags))
+            }
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = line;
+}
+
 /// Copies `len` bytes so that the last become visible last, and an aligned last word all at once.
 ///
 /// # Safety
 ///
 /// Both ranges must be mapped, and no reference may point into the target.
-#[inline]
+#[inline(always)]
 pub unsafe fn copy_in_order(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: every access lies within the `len` bytes that the caller vouches for.
     unsafe {

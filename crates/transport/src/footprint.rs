@@ -20,7 +20,7 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    #[inline]
+    #[inline(always)]
     pub fn of(service: Service, opcode: SendOpcode, length: u32, mtu: Mtu) -> Self {
         const BASE: u64 = 12;
         const DATAGRAM: u64 = 8;

@@ -78,9 +78,22 @@ pub struct Entry {
     pub carried: Carried,
 }
 
+/// An entry and the bytes that it carries. It is filled in place: passing one by value costs as
+/// much as all the rest of a poll.
+#[derive(Clone, Copy)]
+pub struct Polled {
+    pub entry: Entry,
+    pub payload: [u8; Carried::MAX],
+}
+
+impl From<Entry> for Polled {
+    fn from(entry: Entry) -> Self {
+        Self { entry, payload: [0; _] }
+    }
+}
+
 /// A slot is its position plus one, a stamp, the entry, and the carried bytes.
 const ENTRY_LEN: usize = 128;
-const STAMP_AT: usize = 4;
 const ENTRY_AT: usize = 8;
 const PAYLOAD_AT: usize = ENTRY_AT + size_of::<Entry>();
 
@@ -210,27 +223,31 @@ impl Lane {
     }
 
     /// Holds room for an entry, unless the lane or the whole queue is full.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&self) -> Option<Reservation<'_>> {
-        let (header, control) = (&*self.queue.block, self.control());
-        let end = control.producer.reserved.fetch_add(1, Relaxed).wrapping_add(1);
+        let producer = &self.control().producer;
+        let end = producer.reserved.fetch_add(1, Relaxed).wrapping_add(1);
         let reservation = Reservation(self);
-        let roomy = |held: u32| {
-            held <= header.share.load(Relaxed).min(self.entries)
-                && header.crowded.load(Relaxed) == 0
-        };
-        if roomy(ahead(end, control.producer.known_head.load(Acquire))) {
-            return Some(reservation);
-        }
-        let head = control.consumer.head.load(Acquire);
-        control.producer.known_head.store(head, Release);
-        if roomy(ahead(end, head)) {
-            return Some(reservation);
+        (self.is_within_share(ahead(end, producer.known_head.load(Acquire)))
+            || self.has_room_up_to(end))
+        .then_some(reservation)
+    }
+
+    #[inline(always)]
+    fn is_within_share(&self, held: u32) -> bool {
+        let header = &*self.queue.block;
+        held <= header.share.load(Relaxed).min(self.entries) && header.crowded.load(Relaxed) == 0
+    }
+
+    fn has_room_up_to(&self, end: u32) -> bool {
+        let head = self.control().consumer.head.load(Acquire);
+        self.control().producer.known_head.store(head, Release);
+        if self.is_within_share(ahead(end, head)) {
+            return true;
         }
         self.mark_crowded();
         let total = self.queue.occupancy(|producer| &producer.reserved);
-        (ahead(end, head) <= self.entries && total <= header.capacity.load(Relaxed).into())
-            .then_some(reservation)
+        ahead(end, head) <= self.entries && total <= self.queue.block.capacity.load(Relaxed).into()
     }
 
     fn mark_crowded(&self) {
@@ -255,6 +272,12 @@ impl Lane {
         self.control().producer.tail.load(Relaxed)
     }
 
+    /// Starts to take the next slot from the reader, which is most likely spinning on it.
+    #[inline]
+    pub fn prepare(&self) {
+        self.slots.prefetch::<true>(self.slot_at(self.tail()));
+    }
+
     /// Whether the entry meant for `position` got there. For a lane whose producer has died.
     pub fn has_published(&self, position: u32) -> bool {
         ahead(self.tail(), position) > 0 || self.stamp_at(position).is_some()
@@ -268,29 +291,25 @@ impl Lane {
     }
 
     /// The stamp of the entry at `position`, if that has been published.
-    #[inline]
+    #[inline(always)]
     pub(super) fn stamp_at(&self, position: u32) -> Option<u32> {
-        let slot = self.slot_at(position);
-        let ready = self.slots.get::<AtomicU32>(slot).load(Acquire) == position.wrapping_add(1);
-        ready.then(|| self.slots.get::<AtomicU32>(slot + STAMP_AT).load(Relaxed))
+        let [sequence, stamp] = self.slots.get::<[AtomicU32; 2]>(self.slot_at(position));
+        (sequence.load(Acquire) == position.wrapping_add(1)).then(|| stamp.load(Relaxed))
     }
 
-    /// Copies an entry out and frees its slot. `None` if it is garbled.
-    #[inline]
-    pub(super) fn consume(&self, position: u32, payload: &mut [u8; Carried::MAX]) -> Option<Entry> {
+    /// Copies an entry out and frees its slot. False if it is garbled.
+    #[inline(always)]
+    pub(super) fn consume(&self, position: u32, into: &mut Polled) -> bool {
         let slot = self.slot_at(position);
-        let entry = self.slots.read::<Entry>(slot + ENTRY_AT).filter(|entry| {
-            match usize::from(entry.carried.length) {
-                0 => {}
-                // This much shares a cache line with the entry.
-                1..=16 => self.slots.read_bytes(slot + PAYLOAD_AT, &mut payload[..16]),
-                17..=Carried::MAX => self.slots.read_bytes(slot + PAYLOAD_AT, payload),
-                _ => return false,
-            }
-            true
-        });
+        let is_valid = self.slots.read_into(slot + ENTRY_AT, &mut into.entry);
+        match into.entry.carried.length {
+            0 => {}
+            // This much shares a cache line with the entry.
+            1..=16 => self.slots.read_bytes(slot + PAYLOAD_AT, &mut into.payload[..16]),
+            _ => self.slots.read_bytes(slot + PAYLOAD_AT, &mut into.payload),
+        }
         self.control().consumer.head.store(position.wrapping_add(1), Release);
-        entry
+        is_valid
     }
 }
 
@@ -299,7 +318,7 @@ impl Reservation<'_> {
     ///
     /// With `barrier`, the entry is polled after all that is in any lane now and before all that
     /// comes later. That is needed where a work queue's completions may change lanes.
-    #[inline]
+    #[inline(always)]
     pub fn publish(self, entry: &Entry, payload: &[u8], barrier: bool) {
         let lane = std::mem::ManuallyDrop::new(self).0;
         let (epoch, position) = (&lane.queue.block.epoch, lane.tail());
@@ -309,11 +328,12 @@ impl Reservation<'_> {
         };
         let slot = lane.slot_at(position);
         if !payload.is_empty() {
-            lane.slots.write(slot + PAYLOAD_AT, &payload[..payload.len().min(Carried::MAX)]);
+            lane.slots.write_bytes(slot + PAYLOAD_AT, &payload[..payload.len().min(Carried::MAX)]);
         }
         lane.slots.write(slot + ENTRY_AT, &[*entry]);
-        lane.slots.get::<AtomicU32>(slot + STAMP_AT).store(stamp, Relaxed);
-        lane.slots.get::<AtomicU32>(slot).store(position.wrapping_add(1), Release);
+        let [sequence, stamped] = lane.slots.get::<[AtomicU32; 2]>(slot);
+        stamped.store(stamp, Relaxed);
+        sequence.store(position.wrapping_add(1), Release);
         lane.control().producer.tail.store(position.wrapping_add(1), Release);
         if barrier {
             epoch.fetch_add(1, AcqRel);

@@ -1,6 +1,6 @@
 //! Merges the lanes of a completion queue into one stream.
 
-use super::{Carried, CompletionQueue, Entry, Lane};
+use super::{CompletionQueue, Lane, Polled};
 use crate::Result;
 
 /// The owner's lane goes first, since a request completes before the answer to it arrives. After
@@ -13,7 +13,7 @@ struct Cursor {
 }
 
 impl Cursor {
-    #[inline]
+    #[inline(always)]
     fn stamp(&self) -> Option<u32> {
         self.lane.stamp_at(self.head)
     }
@@ -33,30 +33,32 @@ impl CompletionReader {
         Self { queue, cursors: Vec::new(), settled: 0, turn: 0, streak: 0 }
     }
 
-    /// The next entry, with the bytes that it carries in `payload`.
-    #[inline]
-    pub fn next(&mut self, payload: &mut [u8; Carried::MAX]) -> Result<Option<Entry>> {
+    /// Takes the next entry, and returns whether there was one.
+    #[inline(always)]
+    pub fn next(&mut self, into: &mut Polled) -> Result<bool> {
         loop {
-            self.open_new_lanes()?;
+            if self.cursors.len() < self.queue.lane_count() as usize {
+                self.open_new_lanes()?;
+            }
             match self.pick() {
                 Ok(index) => {
                     let cursor = &mut self.cursors[index];
                     let position = cursor.head;
                     cursor.head = position.wrapping_add(1);
-                    if let Some(entry) = cursor.lane.consume(position, payload) {
-                        return Ok(Some(entry));
+                    if cursor.lane.consume(position, into) {
+                        return Ok(true);
                     }
                 }
                 Err(true) => self.settle()?,
                 Err(false) => {
                     self.queue.note_empty();
-                    return Ok(None);
+                    return Ok(false);
                 }
             }
         }
     }
 
-    #[inline]
+    #[cold]
     fn open_new_lanes(&mut self) -> Result<()> {
         for index in self.cursors.len() as u32..self.queue.lane_count() {
             self.cursors.push(Cursor { lane: self.queue.lane(index)?, head: 0 });
@@ -70,29 +72,23 @@ impl CompletionReader {
     }
 
     /// A lane whose front is settled, or else whether any lane has an entry at all.
-    #[inline]
+    #[inline(always)]
     fn pick(&mut self) -> Result<usize, bool> {
         const OWNER: usize = CompletionQueue::OWNER_LANE as usize;
-        if self.streak < OWNER_STREAK
-            && self
-                .cursors
-                .get(OWNER)
-                .and_then(Cursor::stamp)
-                .is_some_and(|stamp| self.age(stamp) >= 0)
-        {
+        let Some(first) = self.cursors.iter().position(|cursor| cursor.stamp().is_some()) else {
+            self.streak = 0;
+            return Err(false);
+        };
+        let is_ready =
+            |index: usize| self.cursors[index].stamp().is_some_and(|stamp| self.age(stamp) >= 0);
+        if first == OWNER && self.streak < OWNER_STREAK && is_ready(OWNER) {
             self.streak += 1;
             return Ok(OWNER);
         }
-        self.streak = 0;
-        let mut unsettled = false;
-        for _ in 0..self.cursors.len() {
-            self.turn = if self.turn + 1 < self.cursors.len() { self.turn + 1 } else { 0 };
-            match self.cursors[self.turn].stamp() {
-                Some(stamp) if self.age(stamp) >= 0 => return Ok(self.turn),
-                front => unsettled |= front.is_some(),
-            }
-        }
-        Err(unsettled)
+        let in_turn = (self.turn.max(first)..self.cursors.len()).chain(first..self.turn);
+        let index = { in_turn }.find(|&index| is_ready(index)).ok_or(true)?;
+        (self.turn, self.streak) = (index + 1, 0);
+        Ok(index)
     }
 
     /// Moves on to the oldest stamp. An older entry may land in a lane just after we look there,
@@ -116,7 +112,7 @@ mod tests {
     use std::sync::atomic::AtomicU32;
     use std::sync::atomic::Ordering::{Acquire, Release};
 
-    use super::super::Arena;
+    use super::super::{Arena, Entry};
     use super::*;
 
     fn queue_with_lanes<const N: usize>(capacity: u32) -> (CompletionReader, [Lane; N]) {
@@ -133,7 +129,8 @@ mod tests {
     }
 
     fn pop(reader: &mut CompletionReader) -> Option<u32> {
-        reader.next(&mut [0; _]).unwrap().map(|entry| entry.ticket)
+        let mut polled = Entry::default().into();
+        reader.next(&mut polled).unwrap().then_some(polled.entry.ticket)
     }
 
     #[test]

@@ -1,9 +1,10 @@
 //! The fabric's table of memory keys, which only the daemon writes, and its sign of life.
 
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use rustix::fs::{Mode, OFlags};
 use softib_transport::{Access, Segment};
@@ -50,12 +51,37 @@ shared! {
     }
 
     struct Slot {
-        key: AtomicU32,
+        /// The region's handle, which is not reused as a key is, above its key. Zero if free.
+        stamp: AtomicU64,
         domain: AtomicU32,
         process: AtomicU32,
-        access: AtomicU32,
-        /// The region's iova, address and length, then the fields of its extent.
+        /// The iova, the address, the rights above the length, and then the fields of the extent.
         words: [AtomicU64; 6],
+    }
+}
+
+const RIGHTS_SHIFT: u32 = 56;
+
+/// Tells whether what was found under a key still holds.
+#[derive(Clone, Copy)]
+pub struct Stamp {
+    word: NonNull<AtomicU64>,
+    value: u64,
+}
+
+impl Stamp {
+    #[inline(always)]
+    pub fn key(&self) -> u32 {
+        self.value as u32
+    }
+
+    /// # Safety
+    ///
+    /// The table that gave the stamp must still exist.
+    #[inline(always)]
+    pub unsafe fn is_current_for(&self, key: u32) -> bool {
+        // SAFETY: the word is mapped for as long as the table exists.
+        self.key() == key && unsafe { self.word.as_ref() }.load(SeqCst) == self.value
     }
 }
 
@@ -98,35 +124,41 @@ impl KeyTable {
         Ok(unsafe { slot.cast().as_ref() })
     }
 
-    /// The answer can be trusted only while a [hazard](super::Hazard) names the key.
+    /// The region stays registered only while a [hazard](super::Hazard) names the key.
     #[inline]
-    pub fn find(&self, key: u32) -> Option<Region> {
+    pub fn find(&self, key: u32) -> Option<(Region, Stamp)> {
         if !(1..self.header.slots.load(Acquire)).contains(&(key >> 8)) {
             return None;
         }
-        let slot = self.slot(key).ok().filter(|slot| slot.key.load(SeqCst) == key)?;
+        let slot = self.slot(key).ok()?;
+        let value = Some(slot.stamp.load(SeqCst)).filter(|&value| value as u32 == key)?;
         let word = |index: usize| slot.words[index].load(Relaxed);
-        Some(Region {
+        let region = Region {
             domain: Handle(slot.domain.load(Relaxed)),
             process: Handle(slot.process.load(Relaxed)),
-            access: Access::from_bits_retain(slot.access.load(Relaxed)),
+            access: Access::from_bits_retain((word(2) >> RIGHTS_SHIFT) as u32),
             iova: word(0),
             address: word(1),
-            length: word(2),
+            length: word(2) & ((1 << RIGHTS_SHIFT) - 1),
             mapped: Extent { address: word(3), length: word(4), offset: word(5) },
-        })
+        };
+        // The slot may have gone to another region while its fields were being read.
+        fence(Acquire);
+        (slot.stamp.load(Relaxed) == value)
+            .then_some((region, Stamp { word: NonNull::from(&slot.stamp), value }))
     }
 
-    pub fn publish(&self, key: u32, region: &Region) -> Result<()> {
+    pub fn publish(&self, key: u32, handle: Handle, region: &Region) -> Result<()> {
         assert!(self.writable && key >> 8 != 0);
         let slot = self.slot(key).map_err(Error::during("grow the key table"))?;
-        let Region { iova, address, length, mapped, .. } = *region;
-        let words = [iova, address, length, mapped.address, mapped.length, mapped.offset];
+        let Region { iova, address, length, mapped, access, .. } = *region;
+        let rights = u64::from(access.bits()) << RIGHTS_SHIFT;
+        let words = [iova, address, rights | length, mapped.address, mapped.length, mapped.offset];
+        fence(Release);
         slot.words.iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
         slot.domain.store(region.domain.0, Relaxed);
         slot.process.store(region.process.0, Relaxed);
-        slot.access.store(region.access.bits(), Relaxed);
-        slot.key.store(key, Release);
+        slot.stamp.store(u64::from(handle.0) << 32 | u64::from(key), Release);
         self.header.slots.fetch_max((key >> 8) + 1, Release);
         Ok(())
     }
@@ -135,7 +167,7 @@ impl KeyTable {
     pub fn withdraw(&self, key: u32) {
         assert!(self.writable);
         if let Ok(slot) = self.slot(key) {
-            slot.key.store(0, SeqCst);
+            slot.stamp.store(0, SeqCst);
         }
     }
 
@@ -216,11 +248,15 @@ mod tests {
     fn only_the_current_key_of_a_slot_is_found() {
         let daemon = KeyTable::create().unwrap();
         let client = KeyTable::open(daemon.share().unwrap()).unwrap();
-        daemon.publish(0x0123_4501, &Region { length: 9, ..Region::default() }).unwrap();
-        assert_eq!(client.find(0x0123_4501).unwrap().length, 9);
+        daemon.publish(0x0123_4501, Handle(1), &Region { length: 9, ..Region::default() }).unwrap();
+        let (region, stamp) = client.find(0x0123_4501).unwrap();
+        assert_eq!(region.length, 9);
         assert!([0, 0x0123_4502, u32::MAX].into_iter().all(|key| client.find(key).is_none()));
         daemon.withdraw(0x0123_4501);
         assert!(client.find(0x0123_4501).is_none());
+        daemon.publish(0x0123_4501, Handle(2), &region).unwrap();
+        // SAFETY: `client` still exists.
+        assert!(!unsafe { stamp.is_current_for(0x0123_4501) });
     }
 
     #[test]

@@ -76,7 +76,7 @@ impl Link {
     }
 
     /// Only for the holder of the path.
-    #[inline]
+    #[inline(always)]
     pub fn count(&self, message: Footprint) {
         let Footprint { sequence_numbers, requests, responses } = message;
         let amounts = [

@@ -29,10 +29,10 @@ mod window;
 
 pub use allocator::{Allocation, Allocator};
 pub use channel::{Channel, Counter};
-pub use completion_queue::{Carried, CompletionQueue, Entry, Lane, Reservation};
+pub use completion_queue::{Carried, CompletionQueue, Entry, Lane, Polled, Reservation};
 pub use completion_reader::CompletionReader;
 pub use event_queue::{EventKind, EventMask, EventQueue, QueuedEvent};
-pub use keys::{KeyTable, Liveness, Region};
+pub use keys::{KeyTable, Liveness, Region, Stamp};
 pub use link::{Intent, Link, Tally};
 pub use process::{Hazard, ProcessBlock};
 pub use receive_queue::{Claimant, Offer, ReceiveQueue};

@@ -64,18 +64,29 @@ impl ProcessBlock {
     }
 
     /// Takes a free slot for the two keys. `hint` spreads callers over the slots.
-    #[inline]
+    #[inline(always)]
     pub fn hazard(&self, hint: u32, keys: [u32; 2]) -> Hazard<'_> {
-        // Zero is no one's key, but a slot that held only zeros would look free.
-        let keys = u64::from(keys[0].max(1)) << 32 | u64::from(keys[1]);
+        // Neither zero nor one is anyone's key, but a slot that held zero would look free.
+        let keys = (u64::from(keys[0]) << 32 | u64::from(keys[1])).max(1);
+        self.try_hazard(hint as usize, keys)
+            .unwrap_or_else(|| self.wait_for_hazard(hint as usize, keys))
+    }
+
+    #[inline(always)]
+    fn try_hazard(&self, index: usize, keys: u64) -> Option<Hazard<'_>> {
+        let slot = &self.0.hazards[index % HAZARDS].keys;
+        slot.compare_exchange(0, keys, SeqCst, Relaxed).is_ok().then(|| Hazard(slot))
+    }
+
+    #[cold]
+    fn wait_for_hazard(&self, mut index: usize, keys: u64) -> Hazard<'_> {
         loop {
-            for step in 0..HAZARDS {
-                let slot = &self.0.hazards[(hint as usize + step) % HAZARDS].keys;
-                if slot.compare_exchange(0, keys, SeqCst, Relaxed).is_ok() {
-                    return Hazard(slot);
-                }
+            index += 1;
+            match self.try_hazard(index, keys) {
+                Some(hazard) => return hazard,
+                None if index.is_multiple_of(HAZARDS) => std::thread::yield_now(),
+                None => {}
             }
-            std::thread::yield_now();
         }
     }
 

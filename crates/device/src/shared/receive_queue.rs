@@ -147,7 +147,7 @@ impl ReceiveQueue {
     }
 
     /// The identifier and ordinal of a slot's receive, with its segments in `segments`.
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, slot: u32, segments: &mut SegmentList) -> (u64, u32) {
         let at = self.body_at(slot);
         let body: Body = self.block.read(at).unwrap_or_default();
@@ -157,7 +157,7 @@ impl ReceiveQueue {
     }
 
     /// Finds the next receive. What was read is good if [`ReceiveQueue::claim`] then succeeds.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self, segments: &mut SegmentList) -> Option<Offer> {
         let mut position = self.block.claimants.head.load(Relaxed);
         // A ring in order needs two laps at most. One that is not must not hold us up.

@@ -14,6 +14,7 @@ use rustix::mm::{MapFlags, ProtFlags};
 use softib_transport::Segment;
 
 use super::SegmentList;
+use crate::memory::{copy_in_order, prefetch};
 use crate::protocol::Record;
 use crate::{Errno, Error, Result};
 
@@ -230,6 +231,27 @@ impl<H> Block<H> {
         T::try_read_from_bytes(bytes).ok()
     }
 
+    /// As [`Block::read`], for a record that is too large to return cheaply.
+    #[inline(always)]
+    pub fn read_into<T: Record>(&self, offset: usize, into: &mut T) -> bool {
+        // SAFETY: as in `read`. The copy is stored only once it has been found valid.
+        unsafe {
+            let copy = self.pointer::<MaybeUninit<T>>(offset, 1).read_volatile();
+            let bytes = std::slice::from_raw_parts(copy.as_ptr().cast(), size_of::<T>());
+            let is_valid = T::try_read_from_bytes(bytes).is_ok();
+            if is_valid {
+                ptr::from_mut(into).cast::<MaybeUninit<T>>().write(copy);
+            }
+            is_valid
+        }
+    }
+
+    #[inline(always)]
+    pub fn write_bytes(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: the target is in range. No reference points at bytes outside atomics.
+        unsafe { copy_in_order(bytes.as_ptr(), self.pointer(offset, bytes.len()), bytes.len()) }
+    }
+
     #[inline]
     pub fn read_bytes(&self, offset: usize, into: &mut [u8]) {
         // SAFETY: the source is in range, and cannot overlap a slice that is borrowed mutably.
@@ -238,7 +260,7 @@ impl<H> Block<H> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read_segments(&self, offset: usize, count: u32, into: &mut SegmentList) {
         into.clear();
         let offsets = (0..count as usize).map(|index| offset + index * size_of::<Segment>());
@@ -252,21 +274,9 @@ impl<H> Block<H> {
         unsafe { into.copy_from_nonoverlapping(records.as_ptr(), records.len()) }
     }
 
-    /// Starts to fetch a cache line that is about to be read, or written.
     #[inline]
     pub fn prefetch<const WRITE: bool>(&self, offset: usize) {
-        let line = self.start.as_ptr().wrapping_add(offset);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch never faults and changes nothing.
-        unsafe {
-            if WRITE {
-                std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-            } else {
-                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast());
-            }
-        }
-        #[cfg(not(target_arch = "x86_64"))]
-        let _ = line;
+        prefetch::<WRITE>(self.start.as_ptr().wrapping_add(offset));
     }
 }
 

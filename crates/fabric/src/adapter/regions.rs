@@ -61,7 +61,7 @@ impl Regions {
         Ok((live, live.region.locate(domain, range, needs).ok_or(Fault::Denied)?))
     }
 
-    fn publish(&mut self, live: LiveRegion) -> Result<u32> {
+    fn publish(&mut self, handle: Handle, live: LiveRegion) -> Result<u32> {
         let reuse = self.free.len() > RESTING_SLOTS || self.slots == KeyTable::SLOTS;
         let key = match self.free.front() {
             Some(last) if reuse => last & !0xff | last.wrapping_add(1) & 0xff,
@@ -70,13 +70,14 @@ impl Regions {
             }
             _ => self.slots << 8,
         };
-        self.table.publish(key, &live.region)?;
+        self.table.publish(key, handle, &live.region)?;
         if reuse {
             self.free.pop_front();
         } else {
             self.slots += 1;
         }
         self.live.insert(key, live);
+        self.keys.insert(handle, key);
         Ok(key)
     }
 }
@@ -120,8 +121,8 @@ impl Adapters {
         let live = LiveRegion { region, extents, memory: self.processes[&caller].memory.clone() };
 
         let handle = self.registry.insert(Kind::Region, home, &[domain])?;
-        let key = self.regions.publish(live).inspect_err(|_| self.registry.remove(handle))?;
-        self.regions.keys.insert(handle, key);
+        let key =
+            self.regions.publish(handle, live).inspect_err(|_| self.registry.remove(handle))?;
         Ok(Registered { handle, key })
     }
 

@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
+use softib_device::memory::copy_in_order;
 use softib_device::protocol::{CreateCompletionQueue, Handle};
-use softib_device::shared::{self, Carried, CompletionReader, Entry, Posted, SegmentList};
+use softib_device::shared::{self, CompletionReader, Entry, Polled, Posted, SegmentList};
 use softib_transport::{Access, Completion, CompletionKind, Status, pieces};
 use softib_wire::Qpn;
 
@@ -13,19 +14,21 @@ use super::channel::SoftChannel;
 use super::context::{Holding, SoftContext};
 use super::links::Outlet;
 use super::poster::{Stalled, WorkQueues};
+use super::reach::Reach;
 use crate::{CompletionQueue, Reported, Result, lock};
 
 /// After this many empty polls in a row the core is offered to others. Whoever is to produce the
 /// completion may be waiting for it.
 const POLLS_BEFORE_YIELD: u32 = 512;
 
-type Payload = [u8; Carried::MAX];
-
 struct Poller {
     reader: CompletionReader,
     /// Entries that were taken out of the lanes in order to remove others from among them.
-    spilled: VecDeque<(Entry, Payload)>,
+    spilled: VecDeque<Polled>,
+    latest: Polled,
     queue_pairs: FxHashMap<Qpn, Arc<WorkQueues>>,
+    /// For the buffers of receives.
+    reach: Reach,
     empty_polls: u32,
 }
 
@@ -63,7 +66,9 @@ impl SoftCompletionQueue {
         let poller = Poller {
             reader: CompletionReader::new(shared.clone()),
             spilled: VecDeque::new(),
+            latest: Entry::default().into(),
             queue_pairs: FxHashMap::default(),
+            reach: Reach::default(),
             empty_polls: 0,
         };
         Ok(Self {
@@ -93,14 +98,13 @@ impl SoftCompletionQueue {
 
     /// Removes the completions of a queue pair that has been reset or destroyed.
     pub fn purge(&self, queues: &WorkQueues, detach: bool) {
-        let Poller { reader, spilled, queue_pairs, .. } = &mut *lock(&self.poller);
-        let mut payload = [0; _];
+        let Poller { reader, spilled, latest, queue_pairs, .. } = &mut *lock(&self.poller);
         // Other queue pairs may be adding entries, but all of this one's are there already.
         for _ in 0..self.shared.unpolled() + u64::from(self.capacity) {
-            let Ok(Some(entry)) = reader.next(&mut payload) else { break };
-            spilled.push_back((entry, payload));
+            let Ok(true) = reader.next(latest) else { break };
+            spilled.push_back(*latest);
         }
-        spilled.retain(|(entry, _)| {
+        spilled.retain(|Polled { entry, .. }| {
             let is_ours = entry.completion.queue_pair == queues.number;
             if is_ours && entry.completion.kind.is_receive() {
                 queues.receives.retire(entry.ticket);
@@ -112,16 +116,14 @@ impl SoftCompletionQueue {
         }
     }
 
-    /// With the daemon dead, nobody else will end the requests that are left.
+    /// With the daemon dead, nobody else will end the requests that are left. True if any were.
     #[cold]
-    fn flush_orphans(&self, poller: &mut Poller) {
+    fn flush_orphans(&self, poller: &mut Poller) -> bool {
         let mut posted = Posted::empty();
         for queues in poller.queue_pairs.values() {
             let mut flush = |ticket, id, kind| {
                 let completion = Completion::new(id, queues.number, kind, Status::Flushed);
-                poller
-                    .spilled
-                    .push_back((Entry { completion, ticket, ..Entry::default() }, [0; _]));
+                poller.spilled.push_back(Entry { completion, ticket, ..Entry::default() }.into());
             };
             if queues.outlet.queue == self.handle {
                 for ticket in queues.unretired_tickets() {
@@ -135,22 +137,23 @@ impl SoftCompletionQueue {
                 outstanding.for_each(|(slot, id)| flush(slot, id, CompletionKind::Receive));
             }
         }
+        !poller.spilled.is_empty()
     }
 }
 
 /// Puts a message that rode in its completion into the receive's buffers.
-#[inline]
-fn scatter(queues: &WorkQueues, entry: &Entry, payload: &Payload) -> Option<()> {
+#[inline(always)]
+fn scatter(queues: &WorkQueues, reach: &Reach, Polled { entry, payload }: &Polled) -> Option<()> {
     let (session, receives, mut segments) = (&queues.session, &queues.receives, SegmentList::new());
     receives.shared.read(entry.ticket, &mut segments);
     let mut rest = payload.get(..entry.carried.length.into())?;
     for piece in pieces(&segments, entry.carried.offset.into(), rest.len() as u32) {
         let bytes = rest.split_off(..piece.length as usize)?;
         let _hazard = session.block.hazard(queues.bell, [piece.key, 0]);
-        session.visit_own(receives.domain, piece, Access::LOCAL_WRITE, |offset, to, len| {
+        reach.visit(session, receives.domain, piece, Access::LOCAL_WRITE, |offset, to, len| {
             // SAFETY: the target lies in a region that the program registered as writable, and
             // the hazard keeps it registered. The visits add up to the length of `bytes`.
-            unsafe { to.copy_from_nonoverlapping(bytes.as_ptr().add(offset), len) };
+            unsafe { copy_in_order(bytes.as_ptr().add(offset), to, len) };
             Some(())
         })?;
     }
@@ -168,45 +171,41 @@ impl CompletionQueue for SoftCompletionQueue {
 
     fn poll(&self, most: usize, sink: &mut dyn FnMut(&Completion)) -> Result<usize> {
         self.stalled.retry();
-        let (mut poller, mut count, mut payload) = (lock(&self.poller), 0, [0; _]);
+        let (mut guard, mut count) = (lock(&self.poller), 0);
+        let Poller { reader, spilled, latest, queue_pairs, reach, empty_polls } = &mut *guard;
         while count < most {
-            let spilled = poller.spilled.pop_front().map(|(entry, bytes)| {
-                payload = bytes;
-                entry
-            });
-            let next =
-                if spilled.is_some() { spilled } else { poller.reader.next(&mut payload)? };
-            let Some(mut entry) = next else { break };
-            let Some(queues) = poller.queue_pairs.get(&entry.completion.queue_pair) else {
+            if !spilled.is_empty() {
+                *latest = spilled.pop_front().unwrap_or(*latest);
+            } else if !reader.next(latest)? {
+                break;
+            }
+            let Some(queues) = queue_pairs.get(&latest.entry.completion.queue_pair) else {
                 continue;
             };
-            if entry.completion.kind.is_receive() {
-                if entry.carried.length > 0 && scatter(queues, &entry, &payload).is_none() {
-                    entry.completion.status = Status::LocalProtection;
+            if latest.entry.completion.kind.is_receive() {
+                if latest.entry.carried.length > 0 && scatter(queues, reach, latest).is_none() {
+                    latest.entry.completion.status = Status::LocalProtection;
                     queues.fail();
                 }
-                queues.receives.retire(entry.ticket);
+                queues.receives.retire(latest.entry.ticket);
             } else {
-                queues.retire_sends_through(entry.ticket);
+                queues.retire_sends_through(latest.entry.ticket);
             }
-            sink(&entry.completion);
+            sink(&latest.entry.completion);
             count += 1;
         }
 
-        if count > 0 || most == 0 {
-            poller.empty_polls = 0;
-        } else if !self.holding.session.keys.is_daemon_alive() {
-            self.flush_orphans(&mut poller);
-            if !poller.spilled.is_empty() {
-                drop(poller);
-                return self.poll(most, sink);
-            }
-        } else {
-            poller.empty_polls = poller.empty_polls.wrapping_add(1);
-            if poller.empty_polls.is_multiple_of(POLLS_BEFORE_YIELD) {
-                drop(poller);
-                std::thread::yield_now();
-            }
+        *empty_polls = if count > 0 { 0 } else { *empty_polls + 1 };
+        if *empty_polls == POLLS_BEFORE_YIELD {
+            *empty_polls = 0;
+            drop(guard);
+            std::thread::yield_now();
+        } else if count < most.min(1)
+            && !self.holding.session.keys.is_daemon_alive()
+            && self.flush_orphans(&mut guard)
+        {
+            drop(guard);
+            return self.poll(most, sink);
         }
         Ok(count)
     }

@@ -3,18 +3,18 @@
 //! It knows only success. Wherever a check fails it stops, and the engine, which starts the
 //! request again from its beginning, finds out what an adapter would have reported.
 
-use softib_device::protocol::Handle;
 use softib_device::shared::{
     Body, Carried, Claimant, Entry, Intent, Offer, Reservation, SegmentList,
 };
 use softib_transport::{
-    Access, Atomic, Completion, CompletionFlags, CompletionKind, Footprint, MAX_MESSAGE, Segment,
-    SendFlags, SendWork, Status, pieces, total_length,
+    Access, Completion, CompletionFlags, CompletionKind, Footprint, MAX_MESSAGE, SendFlags,
+    SendWork, Status, total_length,
 };
 use softib_wire::{GlobalRoute, Operation, Service};
 
 use super::links::Link;
 use super::poster::WorkQueues;
+use super::transfer::{Request, Target};
 
 /// Other posters deliver a datagram within this many looks at the gate, unless they are stopped.
 const GATE_ATTEMPTS: u32 = 64;
@@ -36,27 +36,9 @@ fn require(condition: bool) -> Result<(), Halt> {
     if condition { Ok(()) } else { Err(Halt::Declined) }
 }
 
-/// One request on its way through a link.
-struct Request<'a> {
-    link: &'a Link,
-    queues: &'a WorkQueues,
-    work: &'a SendWork,
-    body: Body<'a>,
-    length: u32,
-}
-
-/// Buffers in the target process, and what entitles a request to them.
-#[derive(Clone, Copy)]
-struct Target<'a> {
-    segments: &'a [Segment],
-    offset: u32,
-    domain: Handle,
-    needs: Access,
-}
-
 impl Link {
     /// The caller holds the path.
-    #[inline]
+    #[inline(always)]
     pub fn carry_out(
         &self,
         queues: &WorkQueues,
@@ -66,6 +48,7 @@ impl Link {
     ) -> Result<(), Halt> {
         let (opened, operation) = (&self.opened, work.opcode.operation());
         let length = match body {
+            Body::Segments([only]) => only.length.into(),
             Body::Segments(segments) => total_length(segments),
             Body::Inline(bytes) => bytes.len() as u64,
         };
@@ -104,161 +87,13 @@ impl Link {
 }
 
 impl Request<'_> {
-    #[inline]
+    #[inline(always)]
     fn footprint(&self) -> Footprint {
         Footprint::of(self.queues.service, self.work.opcode, self.length, self.link.opened.mtu)
     }
 
-    #[inline]
-    fn local_needs(&self) -> Access {
-        if self.work.opcode.operation().fetches() { Access::LOCAL_WRITE } else { Access::empty() }
-    }
-
-    /// The range that a read, a write or an atomic names.
-    #[inline]
-    fn named<'a>(&self, range: &'a [Segment; 1]) -> Target<'a> {
-        let needs = Access::needed_for(self.work.opcode.operation());
-        Target { segments: range, offset: 0, domain: self.link.opened.domain, needs }
-    }
-
-    /// Whether every key is good. Without this look ahead, a bad one could be met after bytes have
-    /// moved, or a receive has been taken, that an adapter would have left alone.
-    #[inline]
-    fn own_keys_hold(&self) -> bool {
-        let (session, Body::Segments(segments)) = (&self.queues.session, self.body) else {
-            return true;
-        };
-        pieces(segments, 0, self.length).all(|piece| {
-            session.locate(session.process, self.queues.domain, piece, self.local_needs()).is_some()
-        })
-    }
-
-    #[inline]
-    fn keys_hold(&self, target: Target<'_>, length: u32) -> bool {
-        let (session, process) = (&self.queues.session, self.link.opened.process);
-        pieces(target.segments, target.offset, length)
-            .all(|piece| session.locate(process, target.domain, piece, target.needs).is_some())
-    }
-
-    #[inline]
-    fn one_sided(&self) -> Option<()> {
-        let range = [self.work.remote(self.length)];
-        let target = self.named(&range);
-        if self.work.opcode.operation().is_atomic() {
-            return self.atomic(range[0]);
-        }
-        let in_one_step = !matches!(self.body, Body::Segments([_, _, ..]));
-        if !(in_one_step || self.own_keys_hold() && self.keys_hold(target, self.length)) {
-            return None;
-        }
-        self.transfer(target)
-    }
-
-    /// It cannot be done again, so nothing that may fail comes after it.
-    fn atomic(&self, word: Segment) -> Option<()> {
-        let (session, opened, work) = (&self.queues.session, &self.link.opened, self.work);
-        let Body::Segments(&[own @ Segment { length: Atomic::LEN, .. }]) = self.body else {
-            return None;
-        };
-        let _hazard = session.block.hazard(self.queues.bell, [own.key, word.key]);
-        let (region, address) =
-            session.locate(opened.process, opened.domain, word, Access::REMOTE_ATOMIC)?;
-        session.visit_own(self.queues.domain, own, Access::LOCAL_WRITE, |_, to, len| {
-            if len != Atomic::LEN as usize || !word.address.is_multiple_of(Atomic::LEN.into()) {
-                return None;
-            }
-            let atomic = Atomic::new(work.opcode.operation(), work.compare, work.swap_or_add);
-            let original =
-                self.link.peer.memory.update_mapped(&[region.mapped], address, atomic)?;
-            // SAFETY: the eight bytes lie in a writable region, which the hazard keeps registered.
-            unsafe { to.cast::<u64>().write_unaligned(original) };
-            Some(())
-        })
-    }
-
-    /// Moves the request's bytes to the target, or for a read, from it.
-    #[inline]
-    fn transfer(&self, target: Target<'_>) -> Option<()> {
-        let (session, link, reads) =
-            (&self.queues.session, self.link, self.work.opcode.operation().fetches());
-        let segments = match self.body {
-            Body::Inline(bytes) => return self.store(bytes, target),
-            Body::Segments(segments) => segments,
-        };
-        let mut offset = target.offset;
-        for mut own in pieces(segments, 0, self.length) {
-            for theirs in pieces(target.segments, offset, own.length) {
-                let _hazard = session.block.hazard(self.queues.bell, [own.key, theirs.key]);
-                let (region, start) =
-                    session.locate(link.opened.process, target.domain, theirs, target.needs)?;
-                let part = own.part(0, theirs.length);
-                session.visit_own(
-                    self.queues.domain,
-                    part,
-                    self.local_needs(),
-                    |skipped, local, len| {
-                        let (memory, extents) = (&link.peer.memory, &[region.mapped]);
-                        let address = start.wrapping_add(skipped as u64);
-                        // SAFETY: the local bytes lie in a region with the rights needed, which the
-                        // hazard keeps registered.
-                        unsafe {
-                            match reads {
-                                true => memory.read_raw(extents, address, local, len).ok(),
-                                false => memory.write_raw(extents, address, local, len).ok(),
-                            }
-                        }
-                    },
-                )?;
-                own = own.part(theirs.length, own.length - theirs.length);
-                offset += theirs.length;
-            }
-        }
-        Some(())
-    }
-
-    #[inline]
-    fn store(&self, mut bytes: &[u8], target: Target<'_>) -> Option<()> {
-        let (session, link) = (&self.queues.session, self.link);
-        for piece in pieces(target.segments, target.offset, bytes.len() as u32) {
-            let _hazard = session.block.hazard(self.queues.bell, [piece.key, 0]);
-            let (region, address) =
-                session.locate(link.opened.process, target.domain, piece, target.needs)?;
-            link.peer
-                .memory
-                .write(&[region.mapped], address, bytes.split_off(..piece.length as usize)?)
-                .ok()?;
-        }
-        Some(())
-    }
-
-    /// Copies out a message that is to ride in its completion.
-    #[inline]
-    fn gather<'a>(&'a self, into: &'a mut [u8; Carried::MAX]) -> Option<&'a [u8]> {
-        let (session, segments) = match self.body {
-            Body::Inline(bytes) => return Some(bytes),
-            Body::Segments(segments) => (&self.queues.session, segments),
-        };
-        let mut rest = &mut into[..];
-        for piece in pieces(segments, 0, self.length) {
-            let part = rest.split_off_mut(..piece.length as usize)?;
-            let _hazard = session.block.hazard(self.queues.bell, [piece.key, 0]);
-            session.visit_own(
-                self.queues.domain,
-                piece,
-                Access::empty(),
-                |offset, from, len| {
-                    // SAFETY: the source lies in a region that the hazard keeps registered, and the
-                    // visits add up to the length of `part`.
-                    unsafe { part.as_mut_ptr().add(offset).copy_from_nonoverlapping(from, len) };
-                    Some(())
-                },
-            )?;
-        }
-        Some(&into[..self.length as usize])
-    }
-
     /// A send, or a write with immediate data.
-    #[inline]
+    #[inline(never)]
     fn deliver(&self) -> Result<(), Halt> {
         if self.queues.service != Service::Ud {
             return self.fill_receive(false);
@@ -276,7 +111,7 @@ impl Request<'_> {
     }
 
     /// Claims the next receive, if it is fit to take `needed` bytes from `offset` on.
-    #[inline]
+    #[inline(always)]
     fn claim(
         &self,
         segments: &mut SegmentList,
@@ -288,12 +123,7 @@ impl Request<'_> {
             let offer = link.receives.peek(segments);
             let offer =
                 offer.ok_or(if opened.patient { Halt::NoReceive } else { Halt::Declined })?;
-            let buffers = Target {
-                segments,
-                offset,
-                domain: opened.receive_domain,
-                needs: Access::LOCAL_WRITE,
-            };
+            let buffers = self.offered(segments, offset);
             require(
                 u64::from(offset + needed) <= total_length(segments)
                     && self.keys_hold(buffers, needed),
@@ -330,15 +160,11 @@ impl Request<'_> {
             Some(_) => (0, offset + self.length),
             None => (offset, if is_send { self.length } else { 0 }),
         };
+        link.outlet.lane.prepare();
         let (offer, room) = self.claim(&mut segments, first, needed)?;
         let footprint = self.footprint();
         if !rides {
-            let buffers = Target {
-                segments: &segments,
-                offset,
-                domain: opened.receive_domain,
-                needs: Access::LOCAL_WRITE,
-            };
+            let buffers = self.offered(&segments, offset);
             if let Some(global) = global {
                 let header = global.encode(footprint.requests.bytes as usize);
                 self.store(&header, Target { offset: 0, ..buffers }).ok_or(Halt::Abandoned)?;

@@ -7,12 +7,13 @@ use rustc_hash::FxHashMap;
 use softib_device::memory::ProcessMemory;
 use softib_device::protocol::{Handle, LinkOpened, OpenLink};
 use softib_device::shared::{self, Arena, Channel, Counter, Lane, ReceiveQueue};
-use softib_transport::{Address, SendWork};
+use softib_transport::{Address, SendOpcode, SendWork};
 use softib_wire::{Qpn, Route, Service};
 
 use super::poster::WorkQueues;
+use super::reach::Reach;
 use super::session::Session;
-use crate::{Errno, Error, Result, Uncancellable, lock};
+use crate::{Errno, Error, Posting, Result, Uncancellable, lock};
 
 /// Each peer costs two descriptors and each of its channels one. Past this many of either, the
 /// engine does the work and the program keeps its descriptors.
@@ -22,7 +23,7 @@ const MAX_SHARED: usize = 128;
 const LONGEST_PAUSE: u32 = 64;
 
 pub(super) struct Peer {
-    arena: Arena,
+    pub arena: Arena,
     pub memory: ProcessMemory,
 }
 
@@ -78,6 +79,10 @@ pub(super) struct Link {
     pub peer: Arc<Peer>,
     pub receives: ReceiveQueue,
     pub outlet: Outlet,
+    /// For this side's buffers, the ranges that requests name, and the target's receives.
+    pub own: Reach,
+    pub named: Reach,
+    pub offered: Reach,
 }
 
 impl Link {
@@ -112,6 +117,9 @@ impl Link {
             route: opened.address.route_from(opened.source_lid, opened.source_gid),
             record: shared::Link::open(&session.arena.queues, opened.link_block)?,
             receives: ReceiveQueue::open(window, opened.receive_block, opened.receive_size)?,
+            own: Reach::default(),
+            named: Reach::default(),
+            offered: Reach::default(),
             outlet,
             peer,
             opened,
@@ -130,18 +138,31 @@ pub(super) struct Links {
 }
 
 impl Links {
+    /// The peer is most likely spinning on the line that a small write is about to change. Taking
+    /// it away lasts about as long as all the checks, so it is begun before them.
+    #[inline(always)]
+    pub fn prepare(&self, Posting { work, segments }: &Posting<'_>) {
+        if let (Some(link), SendOpcode::Write, [only]) = (&self.connection, work.opcode, segments) {
+            link.named.prepare_write(work.remote(only.length));
+        }
+    }
+
     /// The link that `work` would take, which is asked for if need be.
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, queues: &WorkQueues, generation: u32, work: &SendWork) -> Option<&Link> {
-        let is_current = self.generation == generation;
+        if self.generation == generation && self.connection.is_some() {
+            return self.connection.as_deref();
+        }
+        self.search(queues, generation, work)
+    }
+
+    fn search(&mut self, queues: &WorkQueues, generation: u32, work: &SendWork) -> Option<&Link> {
         if queues.service != Service::Ud {
-            if !is_current || self.connection.is_none() {
-                self.connection = self.ask(queues, generation, work).map(Box::new);
-            }
+            self.connection = self.ask(queues, generation, work).map(Box::new);
             return self.connection.as_deref();
         }
         let key = (work.address, work.destination);
-        if !is_current || !self.datagrams.contains_key(&key) {
+        if self.generation != generation || !self.datagrams.contains_key(&key) {
             let link = self.ask(queues, generation, work)?;
             self.datagrams.insert(key, link);
         }

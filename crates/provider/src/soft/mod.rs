@@ -10,8 +10,10 @@ mod events;
 mod links;
 mod poster;
 mod queue_pair;
+mod reach;
 mod receives;
 mod session;
+mod transfer;
 
 use std::any::Any;
 use std::path::PathBuf;

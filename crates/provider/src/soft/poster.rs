@@ -106,6 +106,7 @@ impl WorkQueues {
     #[inline]
     pub unsafe fn post_sends(self: &Arc<Self>, requests: &[Posting<'_>]) -> Result<()> {
         let poster = &mut *lock(&self.progress.poster);
+        requests.iter().take(1).for_each(|first| poster.links.prepare(first));
         if !self.sends.state().accepts_sends() {
             return Err(Error::invalid("the queue pair is not ready to send"));
         }
@@ -207,7 +208,7 @@ impl WorkQueues {
     }
 
     /// Takes the path for one request, and calls `advance` if that was carried out.
-    #[inline]
+    #[inline(always)]
     fn attempt(
         &self,
         links: &mut Links,

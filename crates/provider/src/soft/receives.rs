@@ -48,7 +48,7 @@ impl Receives {
         }))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(&self, id: u64, segments: &[Segment]) -> Result<()> {
         if segments.len() > self.size.segments as usize {
             return Err(Error::invalid(

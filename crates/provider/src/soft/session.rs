@@ -14,6 +14,7 @@ use softib_transport::{Access, Segment};
 
 use super::Connection;
 use super::links::Peers;
+use super::reach::Owner;
 use crate::process::Incarnation;
 use crate::{Error, Result, lock};
 
@@ -88,6 +89,12 @@ impl Session {
         create().map_err(Error::during("create an event descriptor"))
     }
 
+    /// The owner of this side's buffers.
+    #[inline]
+    pub fn as_owner(&self) -> Owner<'_> {
+        Owner { session: self, process: self.process, data: &self.arena.data, is_local: true }
+    }
+
     /// The region of `process` that grants this access, and the address of `range` there.
     #[inline]
     pub fn locate(
@@ -97,13 +104,14 @@ impl Session {
         range: Segment,
         needs: Access,
     ) -> Option<(Region, u64)> {
-        let region = self.keys.find(range.key).filter(|region| region.process == process)?;
+        let (region, _) =
+            self.keys.find(range.key).filter(|(region, _)| region.process == process)?;
         Some((region, region.locate(domain, range, needs)?))
     }
 
     /// Calls `visit` with the offset, address and length of each contiguous part of one of this
     /// process's own buffers. A hazard must name its key.
-    #[inline]
+    #[inline(never)]
     pub fn visit_own(
         &self,
         domain: Handle,
