@@ -1,5 +1,7 @@
 //! Hands out the space of a window.
 
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::Window;
@@ -10,8 +12,8 @@ const SMALLEST: u64 = 128;
 /// Sizes are rounded up to powers of two. The file is sparse, so that wastes no memory.
 pub struct Allocator {
     window: Arc<Window>,
-    /// A forked child has copies of its parent's allocations, and must not clear them.
-    owner: u32,
+    /// The process that clears what is freed. A forked child must not clear its parent's space.
+    owner: AtomicU32,
     space: Mutex<Space>,
 }
 
@@ -31,7 +33,12 @@ pub struct Allocation {
 impl Allocator {
     pub fn new(window: Arc<Window>) -> Arc<Self> {
         let space = Mutex::new(Space { end: 0, free: [const { Vec::new() }; _] });
-        Arc::new(Self { window, owner: std::process::id(), space })
+        Arc::new(Self { window, owner: std::process::id().into(), space })
+    }
+
+    /// From now on, what is freed keeps its contents.
+    pub fn abandon(&self) {
+        self.owner.store(0, Relaxed);
     }
 
     /// Space of a page or more starts on a page.
@@ -66,7 +73,7 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.allocator.owner == std::process::id()
+        if self.allocator.owner.load(Relaxed) == std::process::id()
             && self.window().clear(self.offset, self.size).is_ok()
             && let Ok(mut space) = self.allocator.space.lock()
         {
@@ -86,8 +93,7 @@ mod tests {
         let allocator = Allocator::new(window.clone());
         for len in [100, 10_000] {
             let [first, second] = [(); 2].map(|()| allocator.allocate(len).unwrap());
-            let bytes =
-                |offset| window.block::<[std::sync::atomic::AtomicU32; 0]>(offset, len).unwrap();
+            let bytes = |offset| window.block::<[AtomicU32; 0]>(offset, len).unwrap();
             [&first, &second]
                 .iter()
                 .for_each(|each| bytes(each.offset()).write(0, &vec![1u8; len]));

@@ -93,3 +93,10 @@ impl Adapters {
         self.queue_pairs.get_mut(&handle).expect("a live queue pair")
     }
 }
+
+/// Programs that outlive the daemon read their queues to see what there is to flush.
+impl Drop for Adapters {
+    fn drop(&mut self) {
+        self.processes.values().for_each(|process| process.allocator.abandon());
+    }
+}

@@ -1,0 +1,82 @@
+//! Unmodified perftest on softib, beside `ucx_perftest` on UCX's shared-memory transports.
+
+use std::net::TcpListener;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use crate::{ROUNDS, SOFTIB, compare};
+
+#[derive(Clone, Copy)]
+enum Measure {
+    Latency,
+    Bandwidth,
+    Rate,
+}
+
+/// The row, perftest's program, UCX's test, the bytes and the iterations.
+const ROWS: [(&str, &str, &str, u32, u32, Measure); 6] = [
+    ("write latency", "ib_write_lat", "ucp_put_lat", 8, 200_000, Measure::Latency),
+    ("send latency", "ib_send_lat", "tag_lat", 8, 200_000, Measure::Latency),
+    ("write bandwidth", "ib_write_bw", "ucp_put_bw", 65_536, 50_000, Measure::Bandwidth),
+    ("send bandwidth", "ib_send_bw", "tag_bw", 65_536, 20_000, Measure::Bandwidth),
+    ("write rate", "ib_write_bw", "ucp_put_bw", 8, 2_000_000, Measure::Rate),
+    ("send rate", "ib_send_bw", "tag_bw", 8, 1_000_000, Measure::Rate),
+];
+
+/// Runs a server and a client, each on a core of its own, and returns the client's last row of numbers.
+fn figures(command: &[&str], client_options: &str) -> Result<Vec<f64>> {
+    let allowed = rustix::thread::sched_getaffinity(None)?;
+    let mut cores = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
+    let mut pinned = || -> Result<Command> {
+        let mut pinned = Command::new("taskset");
+        pinned
+            .args(["-c", &cores.next().context("two cores are needed")?.to_string()])
+            .args(command)
+            .args(["-p", &port]);
+        pinned.envs([("UCX_TLS", "sm,self"), ("UCX_LOG_LEVEL", "error")]);
+        Ok(pinned)
+    };
+    let (mut server, mut client) = (pinned()?.stdout(Stdio::null()).spawn()?, pinned()?);
+    client.arg("127.0.0.1").args(client_options.split_whitespace());
+    // A client that comes before the server listens fails at once.
+    let attempts = (0..50).map_while(|_| {
+        std::thread::sleep(Duration::from_millis(50));
+        client.output().ok()
+    });
+    let Some(output) = { attempts }.find(|output| output.status.success()) else {
+        server.kill()?;
+        bail!("{command:?} failed; perftest and ucx-utils must be installed");
+    };
+    server.wait()?;
+    let numbers = |line: &str| {
+        line.split_whitespace().map(|word| word.parse().ok()).collect::<Option<Vec<f64>>>()
+    };
+    let rows =
+        String::from_utf8_lossy(&output.stdout).lines().filter_map(numbers).collect::<Vec<_>>();
+    rows.into_iter().rfind(|row| row.len() >= 5).context("the client printed no result")
+}
+
+pub fn run() -> Result<()> {
+    for (row, program, test, size, iterations, measure) in ROWS {
+        let gigabytes = f64::from(1 << 20) / 1e9;
+        // perftest's column, UCX's, and what turns either into the unit.
+        let (unit, columns, scale, options) = match measure {
+            Measure::Latency => ("µs", (4, 1), 1.0, ""),
+            Measure::Bandwidth => ("GB/s", (3, 5), gigabytes, "--noPeak"),
+            Measure::Rate => ("M/s", (3, 5), gigabytes * 1e3 / f64::from(size), "--noPeak"),
+        };
+        let work = format!("-s {size} -n {iterations}");
+        let perftest = format!("run --fabric benchmark -- {program} -F {work} {options}");
+        let perftest: Vec<_> = [SOFTIB].into_iter().chain(perftest.split_whitespace()).collect();
+        compare(row, unit, "UCX", ROUNDS, || {
+            let ours = figures(&perftest, "")?[columns.0];
+            let theirs =
+                figures(&["ucx_perftest"], &format!("-f -w 1000 -t {test} {work}"))?[columns.1];
+            Ok((ours * scale, theirs * scale))
+        })?;
+    }
+    Ok(())
+}
