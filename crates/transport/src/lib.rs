@@ -14,6 +14,7 @@ mod host;
 mod queue_pair;
 mod requester;
 mod responder;
+pub mod rmpp;
 mod transition;
 mod work;
 

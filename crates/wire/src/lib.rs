@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod ids;
+pub mod mad;
 mod opcode;
 mod packet;
 mod route;
