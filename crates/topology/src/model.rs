@@ -1,0 +1,93 @@
+//! The description of a fabric.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Speed, Width};
+
+/// A fabric.
+///
+/// Once loaded it is valid: GUIDs are non-zero and unique, names are unique, a port is in at most
+/// one link, recorded LIDs do not overlap, and there are enough LIDs for everything.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Topology {
+    pub nodes: Vec<Node>,
+    pub links: Vec<Link>,
+    pub partitions: Vec<Partition>,
+}
+
+/// What a node does with packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum NodeKind {
+    Adapter,
+    Switch,
+    Router,
+}
+
+/// An adapter, a switch or a router.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    pub kind: NodeKind,
+    pub guid: u64,
+    /// Shared by the nodes of one chassis.
+    pub system_guid: u64,
+    /// At most 64 bytes.
+    pub description: String,
+    pub vendor_id: u32,
+    pub device_id: u16,
+    /// For an adapter, the device name that programs see. Otherwise a label.
+    pub name: String,
+    /// The host of an adapter. Otherwise empty.
+    pub host: String,
+    /// By port number. The first is a switch's management port, and otherwise a placeholder.
+    pub ports: Vec<Port>,
+}
+
+impl Node {
+    /// The number of physical ports, which is also the highest port number.
+    pub fn port_count(&self) -> u8 {
+        self.ports.len().saturating_sub(1) as u8
+    }
+}
+
+/// A port's addresses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Port {
+    /// The same on all ports of a switch, and zero in a placeholder.
+    pub guid: u64,
+    /// A LID that a file recorded, for the subnet manager to keep. A switch has it on port 0.
+    pub lid: Option<u16>,
+    /// The port answers to 2<sup>`lmc`</sup> LIDs, from `lid` on.
+    pub lmc: u8,
+}
+
+/// A port, by its node's index in [`Topology::nodes`] and its number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct PortRef {
+    pub node: usize,
+    pub port: u8,
+}
+
+/// A cable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Link {
+    pub ends: [PortRef; 2],
+    pub width: Width,
+    pub speed: Speed,
+}
+
+impl Link {
+    /// A 4x EDR link.
+    pub fn new(ends: [PortRef; 2]) -> Self {
+        Self { ends, width: Width::default(), speed: Speed::default() }
+    }
+}
+
+/// The adapter ports that hold one P_Key. No port is in both lists.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partition {
+    pub name: String,
+    /// Without the membership bit.
+    pub pkey: u16,
+    pub full: Vec<PortRef>,
+    pub limited: Vec<PortRef>,
+}

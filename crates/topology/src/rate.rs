@@ -1,0 +1,68 @@
+//! Link widths and speeds, with their names.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The number of lanes in a link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Serialize, Deserialize)]
+pub enum Width {
+    X1 = 1,
+    X2 = 2,
+    #[default]
+    X4 = 4,
+    X8 = 8,
+    X12 = 12,
+}
+
+impl Width {
+    /// From the narrowest to the widest.
+    pub const ALL: [Self; 5] = [Self::X1, Self::X2, Self::X4, Self::X8, Self::X12];
+
+    /// The width as a number.
+    pub fn lanes(self) -> u8 {
+        self as u8
+    }
+}
+
+impl fmt::Display for Width {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}x", self.lanes())
+    }
+}
+
+/// The signalling rate of one lane.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Serialize, Deserialize)]
+pub enum Speed {
+    Sdr,
+    Ddr,
+    Qdr,
+    Fdr10,
+    Fdr,
+    #[default]
+    Edr,
+    Hdr,
+    Ndr,
+    Xdr,
+}
+
+impl Speed {
+    /// From the slowest to the fastest.
+    pub const ALL: [Self; 9] = {
+        use Speed::*;
+        [Sdr, Ddr, Qdr, Fdr10, Fdr, Edr, Hdr, Ndr, Xdr]
+    };
+
+    /// The name that the diagnostic tools print.
+    pub fn name(self) -> &'static str {
+        ["SDR", "DDR", "QDR", "FDR10", "FDR", "EDR", "HDR", "NDR", "XDR"][self as usize]
+    }
+}
+
+impl fmt::Display for Speed {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(self.name())
+    }
+}
