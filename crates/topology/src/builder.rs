@@ -1,33 +1,108 @@
-//! Makes nodes.
+//! Collects what a file defines, and enforces the rules that hold for every format.
 
-use crate::{Node, NodeKind, Port, VENDOR_ID};
+use std::collections::HashMap;
 
-impl Node {
-    /// A node with no name and no GUID yet.
-    pub(crate) fn blank(kind: NodeKind, port_count: u8) -> Self {
-        Self {
-            kind,
-            guid: 0,
-            system_guid: 0,
-            description: String::new(),
-            vendor_id: VENDOR_ID,
-            device_id: 1,
-            name: String::new(),
-            host: String::new(),
-            ports: vec![Port::default(); usize::from(port_count) + 1],
+use crate::error::quoted;
+use crate::{
+    Error, Link, MAX_DESCRIPTION_BYTES, MAX_FABRIC_PORTS, MAX_LIDS, MAX_PORTS, Node, NodeKind,
+    PortRef, Topology, addresses,
+};
+
+/// A topology under construction, which remembers the line that each part came from.
+#[derive(Default)]
+pub(crate) struct Builder {
+    /// A GUID of zero is made up at the end.
+    pub nodes: Vec<Node>,
+    pub node_lines: Vec<usize>,
+    pub links: Vec<Link>,
+    pub link_lines: Vec<usize>,
+    link_at: HashMap<PortRef, usize>,
+    port_total: usize,
+}
+
+impl Builder {
+    pub fn add_node(&mut self, node: Node, line: usize) -> Result<usize, Error> {
+        self.port_total += usize::from(node.port_count());
+        let cause = if self.nodes.len() == MAX_LIDS {
+            format!("the fabric has more nodes than the {MAX_LIDS} unicast LIDs of a subnet")
+        } else if self.port_total > MAX_FABRIC_PORTS {
+            format!("the fabric has more than {MAX_FABRIC_PORTS} ports")
+        } else if let Err(cause) = check_text("description", &node.description) {
+            cause
+        } else {
+            self.nodes.push(node);
+            self.node_lines.push(line);
+            return Ok(self.nodes.len() - 1);
+        };
+        Err(Error::at(line, cause))
+    }
+
+    /// Port `number` of a node, if it can take a cable.
+    pub fn port(&self, node: usize, number: u64, line: usize) -> Result<PortRef, Error> {
+        let count = self.nodes[node].port_count();
+        match u8::try_from(number) {
+            Ok(port) if (1..=count).contains(&port) => Ok(PortRef { node, port }),
+            _ => {
+                let name = quoted(&self.nodes[node].name);
+                Err(Error::at(line, format!("{name} has no port {number}, only 1 to {count}")))
+            }
         }
     }
 
-    /// Gives the node the GUIDs that are made up for the node at `index`.
-    pub(crate) fn make_up_guids(&mut self, index: usize) {
-        self.guid = u64::from(VENDOR_ID) << 40 | (index as u64 + 1) << 8;
-        self.system_guid = self.guid;
-        for (number, port) in (0..).zip(&mut self.ports) {
-            port.guid = match (self.kind, number) {
-                (NodeKind::Switch, _) => self.guid,
-                (_, 0) => 0,
-                _ => self.guid + number,
+    pub fn link_at(&self, port: PortRef) -> Option<usize> {
+        self.link_at.get(&port).copied()
+    }
+
+    pub fn add_link(&mut self, link: Link, line: usize) -> Result<usize, Error> {
+        let index = self.links.len();
+        for end in link.ends {
+            let cause = match self.link_at.insert(end, index) {
+                None => continue,
+                Some(other) if other == index => "is linked to itself".to_owned(),
+                Some(other) => format!("already has a link, from line {}", self.link_lines[other]),
             };
+            return Err(Error::at(line, format!("{} {cause}", self.describe(end))));
         }
+        self.links.push(link);
+        self.link_lines.push(line);
+        Ok(index)
     }
+
+    pub fn describe(&self, port: PortRef) -> String {
+        format!("port {} of {}", port.port, quoted(&self.nodes[port.node].name))
+    }
+
+    pub fn finish(mut self) -> Result<Topology, Error> {
+        if !self.nodes.iter().any(|node| node.kind == NodeKind::Adapter) {
+            return Err(Error::new("the topology has no adapter"));
+        }
+        addresses::check_lids(&self.nodes, &self.links, &self.node_lines)?;
+        addresses::complete_guids(&mut self.nodes, &self.node_lines)?;
+        // The same cables make the same value, however a file lists them.
+        self.links.iter_mut().for_each(|link| link.ends.sort());
+        self.links.sort_by_key(|link| link.ends);
+        Ok(Topology { nodes: self.nodes, links: self.links, partitions: Vec::new() })
+    }
+}
+
+/// The number of ports of a node, if a node can have that many.
+pub(crate) fn port_count(count: u64) -> Result<u8, String> {
+    u8::try_from(count)
+        .ok()
+        .filter(|count| (1..=MAX_PORTS).contains(count))
+        .ok_or_else(|| format!("a node has 1 to {MAX_PORTS} ports, not {count}"))
+}
+
+/// Checks a name or description, which other programs will print.
+pub(crate) fn check_text(what: &str, text: &str) -> Result<(), String> {
+    let fault = if text.contains(char::REPLACEMENT_CHARACTER) {
+        "is not UTF-8; save the file as UTF-8".to_owned()
+    } else if text.len() > MAX_DESCRIPTION_BYTES {
+        format!("is longer than {MAX_DESCRIPTION_BYTES} bytes")
+    } else if text.contains(|character: char| character.is_control() && character != '\t') {
+        "has a control character".to_owned()
+    } else {
+        return Ok(());
+    };
+    Err(format!("the {what} {} {fault}", quoted(text)))
 }

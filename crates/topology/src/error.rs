@@ -1,5 +1,7 @@
 //! Errors that fit on one line.
 
+use std::path::Path;
+
 /// Why a topology was refused, or a host not found.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}{cause}", self.place())]
@@ -12,6 +14,14 @@ pub struct Error {
 impl Error {
     pub(crate) fn new(cause: impl Into<String>) -> Self {
         Self { file: None, line: None, cause: cause.into() }
+    }
+
+    pub(crate) fn at(line: usize, cause: impl Into<String>) -> Self {
+        Self { line: Some(line), ..Self::new(cause) }
+    }
+
+    pub(crate) fn in_file(self, path: &Path) -> Self {
+        Self { file: Some(without_controls(&path.to_string_lossy())), ..self }
     }
 
     /// The line of the file that is at fault, counted from 1.
@@ -35,4 +45,16 @@ pub(crate) fn quoted(text: &str) -> String {
         Some((end, _)) => format!("{:?}...", &text[..end]),
         None => format!("{text:?}"),
     }
+}
+
+/// Text that cannot break the line or steer a terminal.
+pub(crate) fn without_controls(text: &str) -> String {
+    let mut escaped = String::new();
+    for character in text.chars() {
+        match character {
+            '"' | '\'' | '\\' => escaped.push(character),
+            _ => escaped.extend(character.escape_debug()),
+        }
+    }
+    escaped
 }

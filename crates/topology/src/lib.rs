@@ -6,13 +6,16 @@
 
 #![forbid(unsafe_code)]
 
+mod addresses;
 mod builder;
 mod error;
 mod load;
 mod lookup;
 mod model;
+mod net_file;
 mod preset;
 mod rate;
+mod toml_file;
 
 pub use error::Error;
 pub use model::{Link, Node, NodeKind, Partition, Port, PortRef, Topology};
@@ -24,5 +27,13 @@ pub const MAX_LIDS: usize = 0xbfff;
 pub const MAX_PORTS: u8 = 254;
 /// The size of a NodeDescription attribute.
 pub const MAX_DESCRIPTION_BYTES: usize = 64;
+/// The most ports in a whole fabric, so that a small file cannot ask for much memory.
+pub const MAX_FABRIC_PORTS: usize = 1 << 21;
+/// The most partitions that a file may put one port in.
+pub const MAX_PORT_PARTITIONS: usize = 31;
+/// The largest file that is read.
+pub const MAX_FILE_BYTES: usize = 64 << 20;
+/// The largest TOML file, which is lower because the whole document is held as a tree.
+pub const MAX_TOML_BYTES: usize = 16 << 20;
 /// A locally administered identifier, which also begins every GUID that is made up.
 pub const VENDOR_ID: u32 = 0x02_5349;

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Speed, Width};
+use crate::{Speed, VENDOR_ID, Width};
 
 /// A fabric.
 ///
@@ -11,6 +11,7 @@ use crate::{Speed, Width};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Topology {
     pub nodes: Vec<Node>,
+    /// Once loaded, sorted by their ends, with the lower end first.
     pub links: Vec<Link>,
     pub partitions: Vec<Partition>,
 }
@@ -43,6 +44,26 @@ pub struct Node {
 }
 
 impl Node {
+    /// A node with no name and no GUID yet.
+    pub(crate) fn blank(kind: NodeKind, port_count: u8) -> Self {
+        Self {
+            kind,
+            guid: 0,
+            system_guid: 0,
+            description: String::new(),
+            vendor_id: VENDOR_ID,
+            device_id: 1,
+            name: String::new(),
+            host: String::new(),
+            ports: vec![Port::default(); usize::from(port_count) + 1],
+        }
+    }
+
+    /// The number of the port that holds the LID for port `number`.
+    pub(crate) fn addressed_port(&self, number: u8) -> usize {
+        if self.kind == NodeKind::Switch { 0 } else { number.into() }
+    }
+
     /// The number of physical ports, which is also the highest port number.
     pub fn port_count(&self) -> u8 {
         self.ports.len().saturating_sub(1) as u8

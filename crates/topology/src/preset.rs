@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::addresses::{fill_in_from_node_guid, made_up_guid};
 use crate::{Error, Link, MAX_LIDS, Node, NodeKind, PortRef, Topology};
 
 /// The ports of a switch that is alone in its fabric.
@@ -99,7 +100,8 @@ impl Tree {
     }
 
     fn add(&mut self, mut node: Node) {
-        node.make_up_guids(self.topology.nodes.len());
+        node.guid = made_up_guid(self.topology.nodes.len());
+        fill_in_from_node_guid(&mut node, |guid, _| guid);
         self.topology.nodes.push(node);
         self.last_port.push(0);
     }

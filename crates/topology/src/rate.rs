@@ -24,6 +24,12 @@ impl Width {
     pub fn lanes(self) -> u8 {
         self as u8
     }
+
+    /// Reads `4x` or `4`.
+    pub(crate) fn from_name(name: &str) -> Option<Self> {
+        let lanes: u8 = name.strip_suffix(['x', 'X']).unwrap_or(name).parse().ok()?;
+        Self::ALL.into_iter().find(|width| width.lanes() == lanes)
+    }
 }
 
 impl fmt::Display for Width {
@@ -58,6 +64,10 @@ impl Speed {
     /// The name that the diagnostic tools print.
     pub fn name(self) -> &'static str {
         ["SDR", "DDR", "QDR", "FDR10", "FDR", "EDR", "HDR", "NDR", "XDR"][self as usize]
+    }
+
+    pub(crate) fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|speed| speed.name().eq_ignore_ascii_case(name))
     }
 }
 
