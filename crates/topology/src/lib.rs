@@ -9,6 +9,7 @@
 mod addresses;
 mod builder;
 mod error;
+pub mod graph;
 mod load;
 mod lookup;
 mod model;
