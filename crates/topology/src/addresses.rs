@@ -40,9 +40,8 @@ pub(crate) fn complete_guids(nodes: &mut [Node], lines: &[usize]) -> Result<(), 
         }
         for guid in guids.into_iter().filter(|&guid| guid != 0) {
             if let Some(first) = owners.insert(guid, line) {
-                let cause =
-                    format!("GUID {guid:#018x} is already used by the node on line {first}");
-                return Err(Error::at(line, cause));
+                let cause = format!("GUID {guid:#018x} is already used by the node on");
+                return Err(Error::conflict(line, cause, first));
             }
         }
     }
@@ -85,8 +84,8 @@ pub(crate) fn check_lids(nodes: &[Node], links: &[Link], lines: &[usize]) -> Res
         }
         for lid in base..base + count {
             if let Some(first) = owners.insert(lid, line) {
-                let cause = format!("LID {lid} is already used by the node on line {first}");
-                return Err(Error::at(line, cause));
+                let cause = format!("LID {lid} is already used by the node on");
+                return Err(Error::conflict(line, cause, first));
             }
         }
     }

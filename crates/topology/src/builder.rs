@@ -56,12 +56,14 @@ impl Builder {
     pub fn add_link(&mut self, link: Link, line: usize) -> Result<usize, Error> {
         let index = self.links.len();
         for end in link.ends {
-            let cause = match self.link_at.insert(end, index) {
-                None => continue,
-                Some(other) if other == index => "is linked to itself".to_owned(),
-                Some(other) => format!("already has a link, from line {}", self.link_lines[other]),
-            };
-            return Err(Error::at(line, format!("{} {cause}", self.describe(end))));
+            let Some(other) = self.link_at.insert(end, index) else { continue };
+            let port = self.describe(end);
+            return Err(match self.link_lines.get(other) {
+                Some(&first) => {
+                    Error::conflict(line, format!("{port} already has a link, from"), first)
+                }
+                None => Error::at(line, format!("{port} is linked to itself")),
+            });
         }
         self.links.push(link);
         self.link_lines.push(line);

@@ -4,24 +4,44 @@ use std::path::Path;
 
 /// Why a topology was refused, or a host not found.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{}{cause}", self.place())]
+#[error("{}{cause}{}", self.place(), self.other_place())]
 pub struct Error {
     file: Option<String>,
     line: Option<usize>,
     cause: String,
+    /// The line that this one conflicts with, which ends the message.
+    other_line: Option<usize>,
 }
 
 impl Error {
     pub(crate) fn new(cause: impl Into<String>) -> Self {
-        Self { file: None, line: None, cause: cause.into() }
+        Self { file: None, line: None, cause: cause.into(), other_line: None }
     }
 
     pub(crate) fn at(line: usize, cause: impl Into<String>) -> Self {
         Self { line: Some(line), ..Self::new(cause) }
     }
 
+    /// `cause` leads up to the words "line `other`".
+    pub(crate) fn conflict(line: usize, cause: impl Into<String>, other: usize) -> Self {
+        Self { other_line: Some(other), ..Self::at(line, cause) }
+    }
+
+    /// Names the file, unless an included one is named already.
     pub(crate) fn in_file(self, path: &Path) -> Self {
-        Self { file: Some(without_controls(&path.to_string_lossy())), ..self }
+        Self { file: self.file.or_else(|| Some(printable(path))), ..self }
+    }
+
+    /// Turns lines of a text that was joined from several files into lines of those files.
+    pub(crate) fn relocate<'a>(mut self, origin: impl Fn(usize) -> (&'a Path, usize)) -> Self {
+        let Some((path, line)) = self.line.map(&origin) else { return self };
+        match self.other_line.take().map(origin) {
+            Some((other_path, other)) if other_path != path => {
+                self.cause += &format!(" line {other} of {}", printable(other_path));
+            }
+            other => self.other_line = other.map(|(_, line)| line),
+        }
+        Self { line: Some(line), ..self }.in_file(path)
     }
 
     /// The line of the file that is at fault, counted from 1.
@@ -37,6 +57,14 @@ impl Error {
             (None, None) => String::new(),
         }
     }
+
+    fn other_place(&self) -> String {
+        self.other_line.map(|line| format!(" line {line}")).unwrap_or_default()
+    }
+}
+
+fn printable(path: &Path) -> String {
+    without_controls(&path.to_string_lossy())
 }
 
 /// The user's text in quotes, escaped, and cut short if it would drown the message.

@@ -16,6 +16,7 @@ mod model;
 mod net_file;
 mod preset;
 mod rate;
+mod source;
 mod toml_file;
 
 pub use error::Error;

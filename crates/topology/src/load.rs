@@ -1,12 +1,11 @@
 //! From a command-line argument or a file's bytes to a topology.
 
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
 use crate::error::quoted;
-use crate::{Error, MAX_FILE_BYTES, Topology, net_file, preset, toml_file};
+use crate::{Error, Topology, net_file, preset, source, toml_file};
 
 impl Topology {
     /// Builds the preset `fat-tree:HOSTS`, or reads the file at `spec`.
@@ -27,37 +26,30 @@ impl Topology {
             let hint = if meant_as_preset { "; the one preset is fat-tree:HOSTS" } else { "" };
             Error::new(format!("{error}{hint}"))
         };
-        read_limited(path)
+        source::read(path)
             .map_err(unreadable)
-            .and_then(|bytes| Self::parse(&bytes))
+            .and_then(|bytes| parse_file(&bytes, Some(path)))
             .map_err(|error| error.in_file(path))
     }
 
     /// Reads TOML, `ibnetdiscover` output or an ibsim net file, in UTF-8 or in UTF-16 with a
-    /// byte-order mark.
+    /// byte-order mark. It opens no file, so it refuses ibsim's `include`.
     pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
-        if bytes.len() > MAX_FILE_BYTES {
-            let limit = MAX_FILE_BYTES >> 20;
-            return Err(Error::new(format!("a topology file may have at most {limit} MiB")));
-        }
-        // Bad bytes do no harm in a comment. Names and descriptions are checked later.
-        let (text, _, _) = encoding_rs::UTF_8.decode(bytes);
-        if net_file::recognize(&text) {
-            net_file::parse(&text)
-        } else if toml_file::recognize(&text) {
-            toml_file::parse(&text)
-        } else {
-            Err(Error::new(
-                "not a topology: expected TOML, or the Switch and Ca records of ibnetdiscover \
-                 (without --list or --ports) or ibsim",
-            ))
-        }
+        parse_file(bytes, None)
     }
 }
 
-/// Stops one byte past the limit, since pipes and devices do not tell their size.
-fn read_limited(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    Ok(bytes)
+fn parse_file(bytes: &[u8], path: Option<&Path>) -> Result<Topology, Error> {
+    source::check_size(bytes.len()).map_err(Error::new)?;
+    let text = source::decode(bytes);
+    if net_file::recognize(&text) {
+        net_file::parse(&text, path)
+    } else if toml_file::recognize(&text) {
+        toml_file::parse(&text)
+    } else {
+        Err(Error::new(
+            "not a topology: expected TOML, or the Switch and Ca records of ibnetdiscover \
+             (without --list or --ports) or ibsim",
+        ))
+    }
 }

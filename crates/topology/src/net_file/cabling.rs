@@ -2,9 +2,8 @@
 
 use super::comment::Address;
 use super::rates::Rates;
-use super::records::{Listing, Records};
+use super::records::{Listing, Records, find};
 use crate::builder::Builder;
-use crate::error::quoted;
 use crate::{Error, Link, PortRef};
 
 /// What the file has said of a link so far.
@@ -15,14 +14,11 @@ struct Seen {
 }
 
 pub(super) fn connect(records: Records) -> Result<Builder, Error> {
-    let Records { mut builder, by_id, listings, last_dumped, open_line } = records;
+    let Records { mut builder, by_id, listings, commands, last_dumped, open_line } = records;
     let mut seen: Vec<Seen> = Vec::new();
     for listing in &listings {
         let line = listing.line;
-        let &far_node = by_id.get(listing.far_id).ok_or_else(|| {
-            let id = quoted(listing.far_id);
-            Error::at(line, format!("{id} has no record; is it misspelt, or the file cut short?"))
-        })?;
+        let far_node = find(&by_id, listing.far_id, line)?;
         let [(near, _), (far, _)] = listing.ends;
         let ends = [
             builder.port(listing.node, near.number, line)?,
@@ -46,14 +42,17 @@ pub(super) fn connect(records: Records) -> Result<Builder, Error> {
         seen.confirmed |= link.ends[0] != ends[0];
         seen.rates = seen.rates.meet(listing.rates).ok_or_else(|| {
             let ((width, speed), first) = (listing.rates.best(), builder.link_lines[index]);
-            let other = format!("{}{} on line {first}", link.width, link.speed);
-            Error::at(line, format!("the link is {width}{speed} here, but {other}"))
+            let other = format!("{}{}", link.width, link.speed);
+            Error::conflict(line, format!("the link is {width}{speed} here, but {other} on"), first)
         })?;
         (link.width, link.speed) = seen.rates.best();
         record_addresses(&mut builder, ends, listing)?;
     }
     if let Some(last) = last_dumped {
         check_last_record(&builder, &seen, last)?;
+    }
+    for (command, line) in commands {
+        command.apply(&mut builder, &by_id, line)?;
     }
     Ok(builder)
 }

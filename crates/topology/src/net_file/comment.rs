@@ -1,6 +1,6 @@
 //! The facts that `ibnetdiscover` puts in comments: descriptions, LIDs and link rates.
 
-use super::line::number;
+use super::cursor::number;
 use super::rates::{Masks, Rates};
 use crate::MAX_LIDS;
 use crate::error::quoted;

@@ -1,5 +1,7 @@
 //! The syntax of a single line.
 
+use super::commands::{self, Command};
+use super::cursor::{Cursor, End, number};
 use crate::NodeKind;
 use crate::error::quoted;
 
@@ -14,6 +16,8 @@ pub(super) enum Line<'a> {
     Header(Header<'a>),
     /// `[1] "H-0002c90000000002"[1](2c90000000003) # "node HCA-1" lid 2 4xEDR`
     Cable(Cable<'a>),
+    /// `do Link "leaf"[3] "node"[1]`
+    Command(Command<'a>),
     /// Not of this format.
     Foreign,
 }
@@ -48,20 +52,25 @@ pub(super) struct Cable<'a> {
     pub comment: &'a str,
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct End {
-    pub number: u64,
-    pub guid: Option<u64>,
-}
-
 /// Whether the line tells this format from TOML.
 pub(super) fn is_distinctive(text: &str) -> bool {
     let mut cursor = Cursor(text);
     let word = cursor.word().to_ascii_lowercase();
     match word.as_str() {
         "vendid" | "switchguid" | "caguid" => cursor.take("="),
+        "include" => included_name(text).is_some(),
         _ => node_kind(&word).is_some() && cursor.decimal().is_some(),
     }
+}
+
+/// The file that an `include` line names.
+pub(super) fn included_name(text: &str) -> Option<&str> {
+    let mut cursor = Cursor(text);
+    if !cursor.word().eq_ignore_ascii_case("include") {
+        return None;
+    }
+    let name = cursor.string()?;
+    cursor.comment().map(|_| name)
 }
 
 pub(super) fn parse(text: &str) -> Result<Line<'_>, String> {
@@ -85,15 +94,23 @@ pub(super) fn parse(text: &str) -> Result<Line<'_>, String> {
         let (id, comment) = header.ok_or_else(|| malformed(r#"TYPE PORTS "NAME""#))?;
         return Ok(Line::Header(Header { kind, port_count, id, comment }));
     }
-    let unsupported = match word.as_str() {
-        "include" | "module" => text.contains('"'),
-        "do" => true,
-        _ => text.starts_with("@[") || (word.contains("guid") && cursor.take("+")),
-    };
-    if unsupported {
+    // Reading a file replaces the ones that are well formed.
+    if included_name(text).is_some() {
+        return Err("`include` works only in a topology that is read from a file".into());
+    }
+    if word == "include" && (text.contains('"') || text.split_whitespace().count() == 2) {
+        return Err(malformed(r#"include "FILE""#));
+    }
+    if word == "do" {
+        return commands::parse(cursor);
+    }
+    if (word == "module" && text.contains('"'))
+        || text.starts_with("@[")
+        || (word.contains("guid") && cursor.take("+"))
+    {
+        let found = quoted(text);
         return Err(format!(
-            "ibsim's include, module, do, aliases and relative GUIDs are not supported: {}",
-            quoted(text)
+            "ibsim's modules, aliases and relative GUIDs are not supported: {found}"
         ));
     }
     if cursor.take("=") {
@@ -151,79 +168,4 @@ fn cable(mut cursor: Cursor) -> Option<Cable> {
     let far = cursor.end().unwrap_or(End { number: 1, guid: None });
     let (options, comment) = cursor.0.split_once('#').unwrap_or((cursor.0, ""));
     Some(Cable { near, far_id, far, options, comment: comment.trim() })
-}
-
-/// A decimal number, or a hexadecimal one after `0x`.
-pub(super) fn number(text: &str) -> Option<u64> {
-    match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
-        Some(digits) => u64::from_str_radix(digits, 16).ok(),
-        // ibsim would read this as octal, and its author probably meant hexadecimal.
-        None if text.len() > 1 && text.starts_with('0') => None,
-        None => text.parse().ok(),
-    }
-}
-
-/// The rest of a line. Each method skips white space, and takes nothing if it fails.
-#[derive(Clone, Copy)]
-struct Cursor<'a>(&'a str);
-
-impl<'a> Cursor<'a> {
-    fn take(&mut self, prefix: &str) -> bool {
-        self.0.trim_start().strip_prefix(prefix).map(|rest| self.0 = rest).is_some()
-    }
-
-    fn take_while(&mut self, wanted: impl Fn(&char) -> bool) -> &'a str {
-        let text = self.0.trim_start();
-        let (taken, rest) = text.split_at(text.find(|next| !wanted(&next)).unwrap_or(text.len()));
-        self.0 = rest;
-        taken
-    }
-
-    fn word(&mut self) -> &'a str {
-        self.take_while(char::is_ascii_alphabetic)
-    }
-
-    fn token(&mut self) -> &'a str {
-        self.take_while(char::is_ascii_alphanumeric)
-    }
-
-    fn decimal(&mut self) -> Option<u64> {
-        let mut ahead = *self;
-        let value = ahead.take_while(char::is_ascii_digit).parse().ok()?;
-        *self = ahead;
-        Some(value)
-    }
-
-    fn between<T>(&mut self, open: &str, close: char, read: fn(&'a str) -> Option<T>) -> Option<T> {
-        let (inside, rest) = self.0.trim_start().strip_prefix(open)?.split_once(close)?;
-        let value = read(inside)?;
-        self.0 = rest;
-        Some(value)
-    }
-
-    fn string(&mut self) -> Option<&'a str> {
-        self.between("\"", '"', Some)
-    }
-
-    fn bracketed_number(&mut self) -> Option<u64> {
-        self.between("[", ']', |digits| digits.trim().parse().ok())
-    }
-
-    fn guid(&mut self) -> Option<u64> {
-        self.between("(", ')', |digits| {
-            u64::from_str_radix(digits.trim().trim_start_matches("0x"), 16).ok()
-        })
-    }
-
-    /// `[13][ext 6](2c90000000003)`, where the number on the chassis's front does not matter.
-    fn end(&mut self) -> Option<End> {
-        let number = self.bracketed_number()?;
-        self.between("[ext", ']', |digits| digits.trim().parse::<u64>().ok());
-        Some(End { number, guid: self.guid() })
-    }
-
-    /// The comment, if nothing else is left.
-    fn comment(&mut self) -> Option<&'a str> {
-        (self.take("#") || self.0.trim().is_empty()).then(|| self.0.trim())
-    }
 }

@@ -1,6 +1,6 @@
 //! The widths and speeds that a line allows for its link, which gets the best that both ends allow.
 
-use super::line::number;
+use super::cursor::number;
 use crate::error::quoted;
 use crate::{Speed, Width};
 

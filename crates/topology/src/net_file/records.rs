@@ -2,8 +2,10 @@
 
 use std::collections::HashMap;
 
+use super::commands::Command;
 use super::comment::{self, Address};
-use super::line::{self, Cable, End, Header, Line, Setting};
+use super::cursor::End;
+use super::line::{self, Cable, Header, Line, Setting};
 use super::rates::{Masks, Rates};
 use crate::builder::{Builder, port_count};
 use crate::error::quoted;
@@ -15,10 +17,20 @@ pub(super) struct Records<'a> {
     pub builder: Builder,
     pub by_id: HashMap<&'a str, usize>,
     pub listings: Vec<Listing<'a>>,
+    /// With their lines.
+    pub commands: Vec<(Command<'a>, usize)>,
     /// The last record's node, if a tool seems to have written it.
     pub last_dumped: Option<usize>,
     /// The number of the last line, if no line break follows it.
     pub open_line: Option<usize>,
+}
+
+/// The node that a line refers to.
+pub(super) fn find(by_id: &HashMap<&str, usize>, id: &str, line: usize) -> Result<usize, Error> {
+    by_id.get(id).copied().ok_or_else(|| {
+        let id = quoted(id);
+        Error::at(line, format!("{id} has no record; is it misspelt, or the file cut short?"))
+    })
 }
 
 /// A link, as one of its ends lists it.
@@ -46,6 +58,7 @@ pub(super) fn read(text: &str) -> Result<Records<'_>, Error> {
                 let cause = format!("expected a node, a port or a comment, found {found}");
                 return Err(Error::at(number, cause));
             }
+            Line::Command(command) => reader.records.commands.push((command, number)),
             Line::Chassis => reader.grouped = true,
             Line::Setting(setting) => {
                 reader.apply(setting, number).map_err(|cause| Error::at(number, cause))?;
@@ -108,7 +121,7 @@ impl<'a> Reader<'a> {
             Some(&index) if self.grouped && builder.nodes[index] == node => index,
             Some(&index) => {
                 let (id, first) = (quoted(header.id), builder.node_lines[index]);
-                return Err(Error::at(line, format!("{id} is already defined on line {first}")));
+                return Err(Error::conflict(line, format!("{id} is already defined on"), first));
             }
         };
         by_id.insert(header.id, index);
