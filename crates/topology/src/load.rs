@@ -1,0 +1,55 @@
+//! From a command-line argument or a file's bytes to a topology.
+
+use std::ffi::OsStr;
+use std::io;
+use std::path::Path;
+
+use crate::error::quoted;
+use crate::{Error, Topology, net_file, preset, source, toml_file};
+
+impl Topology {
+    /// Builds the preset `fat-tree:HOSTS`, or reads the file at `spec`.
+    pub fn load(spec: &OsStr) -> Result<Self, Error> {
+        let text = spec.to_string_lossy();
+        if let Some(hosts) = text.strip_prefix("fat-tree:") {
+            return match hosts.parse() {
+                Ok(hosts @ 1..) => preset::fat_tree(hosts),
+                _ => Err(Error::new(format!(
+                    "fat-tree:HOSTS needs a number of hosts, such as 64, not {}",
+                    quoted(hosts)
+                ))),
+            };
+        }
+        let path = Path::new(spec);
+        let unreadable = |error: io::Error| {
+            let meant_as_preset = text.contains(':') || text.starts_with("fat");
+            let hint = if meant_as_preset { "; the one preset is fat-tree:HOSTS" } else { "" };
+            Error::new(format!("{error}{hint}"))
+        };
+        source::read(path)
+            .map_err(unreadable)
+            .and_then(|bytes| parse_file(&bytes, Some(path)))
+            .map_err(|error| error.in_file(path))
+    }
+
+    /// Reads TOML, `ibnetdiscover` output or an ibsim net file, in UTF-8 or in UTF-16 with a
+    /// byte-order mark. It opens no file, so it refuses ibsim's `include`.
+    pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
+        parse_file(bytes, None)
+    }
+}
+
+fn parse_file(bytes: &[u8], path: Option<&Path>) -> Result<Topology, Error> {
+    source::check_size(bytes.len()).map_err(Error::new)?;
+    let text = source::decode(bytes);
+    if net_file::recognize(&text) {
+        net_file::parse(&text, path)
+    } else if toml_file::recognize(&text) {
+        toml_file::parse(&text)
+    } else {
+        Err(Error::new(
+            "not a topology: expected TOML, or the Switch and Ca records of ibnetdiscover \
+             (without --list or --ports) or ibsim",
+        ))
+    }
+}
