@@ -53,7 +53,7 @@ impl Device {
 
     /// Opens the adapter. Each call gives a separate set of resources.
     pub fn open(&self) -> Result<Adapter> {
-        Ok(Adapter(Arc::new(OpenContext(self.fabric.0.open(self.info.guid).map_err(Error::new)?))))
+        Ok(Adapter(Arc::new(OpenContext(self.fabric.0.open(&self.info).map_err(Error::new)?))))
     }
 }
 

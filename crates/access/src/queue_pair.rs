@@ -91,7 +91,7 @@ impl Domain {
         options: &QueuePairOptions,
     ) -> Result<PreparedQueuePair> {
         let context = self.adapter().context();
-        let port = context.query_port(options.port).map_err(Error::new)?;
+        let port = context.port(options.port).and_then(|port| port.info()).map_err(Error::new)?;
         let size = |depth| QueueSize { depth, segments: 1 };
         let setup = QueuePairSetup {
             service: Service::Rc,

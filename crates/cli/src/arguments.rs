@@ -25,6 +25,8 @@ pub enum Action {
         #[command(flatten)]
         fabric: FabricChoice,
         #[command(flatten)]
+        shape: Shape,
+        #[command(flatten)]
         options: ProgramOptions,
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
@@ -34,6 +36,8 @@ pub enum Action {
     Up {
         #[command(flatten)]
         fabric: FabricChoice,
+        #[command(flatten)]
+        shape: Shape,
         /// How data moves, for every program on this fabric
         #[arg(long)]
         path: Option<DataPath>,
@@ -58,6 +62,16 @@ pub enum Action {
         #[command(flatten)]
         options: ProgramOptions,
     },
+    /// Draw the fabric, or a topology
+    Graph {
+        #[command(flatten)]
+        fabric: FabricChoice,
+        /// Draw this topology, and not a running fabric
+        #[arg(long, value_name = "FILE", conflicts_with = "fabric")]
+        topology: Option<OsString>,
+        #[arg(long, default_value = "svg")]
+        format: Drawing,
+    },
     /// Measure latency and bandwidth between two processes
     Bench {
         /// How data moves
@@ -67,11 +81,7 @@ pub enum Action {
     #[command(hide = true)]
     BenchPeer,
     #[command(hide = true)]
-    Daemon {
-        folder: PathBuf,
-        #[arg(long)]
-        packets_only: bool,
-    },
+    Daemon { folder: PathBuf },
 }
 
 #[derive(Args)]
@@ -98,8 +108,37 @@ fn fabric_name(name: &str) -> Result<String, &'static str> {
     }
 }
 
+/// What a new fabric is like. A running one must be so already.
+#[derive(Args, Default)]
+pub struct Shape {
+    /// TOML, ibnetdiscover output, an ibsim net file, or fat-tree:HOSTS [default: one switch, two hosts]
+    #[arg(long, value_name = "FILE")]
+    pub topology: Option<OsString>,
+    /// The subnet manager [default: builtin]
+    #[arg(long)]
+    pub sm: Option<SubnetManager>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum SubnetManager {
+    /// Ports are active from the start
+    Builtin,
+    /// Ports stay in Init until a program such as opensm brings them up
+    None,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Drawing {
+    Svg,
+    /// For Graphviz
+    Dot,
+}
+
 #[derive(Args)]
 pub struct ProgramOptions {
+    /// See only the adapters of this host, or the one with this name or GUID
+    #[arg(long, value_name = "NAME")]
+    pub node: Option<String>,
     /// How data moves
     #[arg(long)]
     pub path: Option<DataPath>,

@@ -17,11 +17,15 @@ use crate::fabrics;
 /// The daemon's standard error, which stays in the fabric's folder if it crashes.
 pub const LOG_NAME: &str = "log";
 
+/// A topology may be too large for a command line.
+pub const OPTIONS_NAME: &str = "options";
+
 /// Starts a daemon that is nobody's child and holds none of the caller's descriptors, so that it
 /// keeps no `wait` and no pipe waiting. Its standard input is the listening socket.
 pub fn spawn(folder: &Path, listener: OwnedFd, options: &Options) -> Result<()> {
     let mut command = Command::new(std::env::current_exe()?);
-    command.arg("daemon").arg(folder).args(options.packets_only.then_some("--packets-only"));
+    fs::write(folder.join(OPTIONS_NAME), serde_json::to_vec(options)?)?;
+    command.arg("daemon").arg(folder);
     command.env_clear().current_dir("/");
     command.stdin(listener).stdout(Stdio::null()).stderr(File::create(folder.join(LOG_NAME))?);
     // SAFETY: between fork and exec, the closure makes nothing but system calls.
@@ -68,7 +72,9 @@ fn prefer_quick_wakeups() {
     }
 }
 
-pub fn serve(folder: &Path, options: Options) -> Result<()> {
+pub fn serve(folder: &Path) -> Result<()> {
+    let options = serde_json::from_slice(&fs::read(folder.join(OPTIONS_NAME))?)?;
+    fs::remove_file(folder.join(OPTIONS_NAME))?;
     let limit = rustix::process::getrlimit(Resource::Nofile);
     let _ =
         rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::ValueEnum;
 use softib_device::folder::FABRIC_VARIABLE;
-use softib_provider::soft::{MEMORY_VARIABLE, PATH_VARIABLE};
+use softib_provider::soft::{MEMORY_VARIABLE, NODE_VARIABLE, PATH_VARIABLE};
 
 use crate::arguments::ProgramOptions;
 use crate::fabrics::has_prefix;
@@ -49,6 +49,11 @@ pub fn variables(fabric: &Path, libraries: &Path, options: &ProgramOptions) -> V
         ),
         ("ASAN_OPTIONS", joined([sanitizer.clone()].into_iter().chain(sanitizer_options))),
     ];
+    // The host that an enclosing `softib run` chose is one of its own fabric.
+    let is_elsewhere =
+        env::var_os(NODE_VARIABLE).is_some() && softib_device::folder::current() != fabric;
+    let node = options.node.as_deref().or(is_elsewhere.then_some(""));
+    variables.extend(node.map(|node| (NODE_VARIABLE, node.into())));
     variables.extend(options.path.map(|path| (PATH_VARIABLE, choice(path))));
     variables.extend(options.memory.map(|memory| (MEMORY_VARIABLE, choice(memory))));
     variables

@@ -85,11 +85,21 @@ impl Place {
     }
 
     /// Reaches the fabric, starting it with `options` if it is not running, and keeps it up.
-    pub fn join(&self, lifetime: Lifetime, options: &Options) -> Result<(PathBuf, Connection)> {
+    /// One that was running must pass `check`.
+    pub fn join(
+        &self,
+        lifetime: Lifetime,
+        options: &Options,
+        check: impl FnOnce(&Connection) -> Result<()>,
+    ) -> Result<(PathBuf, Connection)> {
         let (root, _lock) = self.lock_root()?;
         let (folder, connection) = match self.connect() {
             Err(error) if is_absent(&error) => self.start(&root, options)?,
-            running => running?,
+            running => {
+                let (folder, connection) = running?;
+                check(&connection)?;
+                (folder, connection)
+            }
         };
         connection.call(&Hold { until_shutdown: lifetime == Lifetime::UntilDown })?;
         Ok((folder, connection))
@@ -134,7 +144,7 @@ impl Place {
 
 /// Removes what a daemon left, and nothing else: the path may come from the environment.
 pub fn remove_stale(folder: &Path) -> Result<()> {
-    for name in [protocol::SOCKET_NAME, daemon::LOG_NAME] {
+    for name in [protocol::SOCKET_NAME, daemon::LOG_NAME, daemon::OPTIONS_NAME] {
         let _ = fs::remove_file(folder.join(name));
     }
     match fs::remove_dir(folder) {

@@ -5,6 +5,7 @@ mod bench;
 mod daemon;
 mod environment;
 mod fabrics;
+mod layout;
 mod libraries;
 mod status;
 
@@ -15,9 +16,8 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use softib_fabric::Options;
 
-use crate::arguments::{Action, Arguments, DataPath, ProgramOptions};
+use crate::arguments::{Action, Arguments, ProgramOptions, Shape};
 use crate::fabrics::{Lifetime, Place};
 
 /// As `env` and `timeout` have them: `run` itself failed, the program cannot be run, or is not there.
@@ -26,10 +26,16 @@ const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
 /// Becomes the program, which thereby has this process's streams, signals and exit status.
-fn run(place: Place, options: &ProgramOptions, command: &[OsString]) -> Result<ExitCode> {
+fn run(
+    place: Place,
+    shape: &Shape,
+    options: &ProgramOptions,
+    command: &[OsString],
+) -> Result<ExitCode> {
     let (program, arguments) = command.split_first().context("no program was named")?;
     let libraries = libraries::unpack(&place)?;
-    let (folder, _connection) = place.join(Lifetime::ThisProcess, &Options::default())?;
+    let (folder, _connection) = layout::join(&place, Lifetime::ThisProcess, shape, None)?;
+    layout::check_node(&folder, options.node.as_deref())?;
     let error = Command::new(program)
         .args(arguments)
         .envs(environment::variables(&folder, &libraries, options))
@@ -38,33 +44,28 @@ fn run(place: Place, options: &ProgramOptions, command: &[OsString]) -> Result<E
     Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_EXECUTABLE }))
 }
 
-fn up(place: Place, path: Option<DataPath>) -> Result<()> {
-    let options = Options { packets_only: path == Some(DataPath::Packet) };
-    let (_, connection) = place.join(Lifetime::UntilDown, &options)?;
-    let is_as_asked =
-        path.is_none() || status::fetch(&connection)?.packets_only == options.packets_only;
-    anyhow::ensure!(
-        is_as_asked,
-        "the fabric is up already with another --path; `softib down` ends it"
-    );
-    Ok(())
-}
-
 fn act(action: Action, out: &mut impl Write) -> Result<ExitCode> {
     match action {
-        Action::Run { private, fabric, options, command } => {
+        Action::Run { private, fabric, shape, options, command } => {
             return run(
                 if private { Place::private() } else { fabric.place() },
+                &shape,
                 &options,
                 &command,
             );
         }
-        Action::Up { fabric, path } => up(fabric.place(), path)?,
+        Action::Up { fabric, shape, path } => {
+            drop(layout::join(&fabric.place(), Lifetime::UntilDown, &shape, path)?)
+        }
+        Action::Graph { fabric, topology, format } => {
+            layout::draw(&fabric.place(), topology, format, out)?
+        }
         Action::Down { fabric } => fabric.place().stop()?,
         Action::Status { fabric, json } => status::show(&fabric.place(), json, out)?,
         Action::Env { fabric, options } => {
             let place = fabric.place();
             let (folder, _) = place.connect().context("`softib up` must come first")?;
+            layout::check_node(&folder, options.node.as_deref())?;
             environment::print(
                 environment::variables(&folder, &libraries::unpack(&place)?, &options),
                 out,
@@ -72,9 +73,7 @@ fn act(action: Action, out: &mut impl Write) -> Result<ExitCode> {
         }
         Action::Bench { path } => bench::lead(path, out)?,
         Action::BenchPeer => bench::follow()?,
-        Action::Daemon { folder, packets_only } => {
-            daemon::serve(&folder, Options { packets_only })?
-        }
+        Action::Daemon { folder } => daemon::serve(&folder)?,
     }
     Ok(ExitCode::SUCCESS)
 }

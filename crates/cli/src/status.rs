@@ -4,14 +4,15 @@ use std::fs::File;
 use std::io::{BufReader, Write};
 
 use anyhow::Result;
-use softib_device::protocol::Report;
+use serde::de::DeserializeOwned;
+use softib_device::protocol::{Command, Report};
 use softib_fabric::status::Status;
 use softib_provider::soft::Connection;
 
 use crate::fabrics::Place;
 
-pub fn fetch(connection: &Connection) -> Result<Status> {
-    let [file] = connection.exchange(&Report {})?.1.take_descriptors()?;
+pub fn fetch<T: DeserializeOwned>(connection: &Connection, report: &impl Command) -> Result<T> {
+    let [file] = connection.exchange(report)?.1.take_descriptors()?;
     Ok(serde_json::from_reader(BufReader::new(File::from(file)))?)
 }
 
@@ -35,7 +36,7 @@ pub fn table<const N: usize>(
 
 pub fn show(place: &Place, json: bool, out: &mut impl Write) -> Result<()> {
     let (folder, connection) = place.connect()?;
-    let status = fetch(&connection)?;
+    let status: Status = fetch(&connection, &Report {})?;
     if json {
         return Ok(writeln!(out, "{}", serde_json::to_string_pretty(&status)?)?);
     }
@@ -51,6 +52,7 @@ pub fn show(place: &Place, json: bool, out: &mut impl Write) -> Result<()> {
         adapter.ports.iter().map(|port| {
             [
                 format!("{}:{}", adapter.name, port.number),
+                adapter.host.escape_debug().to_string(),
                 port.state.clone(),
                 port.lid.to_string(),
                 port.gid.clone(),
@@ -59,7 +61,11 @@ pub fn show(place: &Place, json: bool, out: &mut impl Write) -> Result<()> {
             ]
         })
     });
-    table(["PORT", "STATE", "LID", "GID", "BYTES SENT", "BYTES RECEIVED"], ports.collect(), out)?;
+    table(
+        ["PORT", "HOST", "STATE", "LID", "GID", "BYTES SENT", "BYTES RECEIVED"],
+        ports.collect(),
+        out,
+    )?;
     if status.processes.is_empty() {
         return Ok(());
     }

@@ -18,11 +18,6 @@ pub extern "C" fn errno() -> Code {
     fail(Errno::OPNOTSUPP)
 }
 
-#[unsafe(export_name = "softib_negative")]
-extern "C" fn negative() -> isize {
-    fail(Errno::OPNOTSUPP)
-}
-
 /// As wide as `ssize_t`, which some of the calls return.
 #[unsafe(export_name = "softib_minus_one")]
 extern "C" fn minus_one() -> isize {

@@ -3,7 +3,7 @@
 //! Safe code here relies on what the manual pages ask of a C caller: a pointer is null or points
 //! at a live value of its type, and an object is not used during or after its destruction.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 
@@ -109,6 +109,27 @@ pub fn given<T>(argument: Option<T>) -> Result<T> {
     argument.ok_or_else(|| Error::invalid("a pointer is null"))
 }
 
+/// For memory that C may pass to `free`.
+pub fn malloc_copy<T>(values: &[T]) -> Result<*mut T> {
+    // SAFETY: the copy fits into what was just allocated.
+    unsafe {
+        let copy = ptr::NonNull::new(libc::malloc(size_of_val(values).max(1)).cast::<T>());
+        let copy = copy.ok_or(Error::new(Errno::NOMEM, "out of memory"))?.as_ptr();
+        copy.copy_from_nonoverlapping(values.as_ptr(), values.len());
+        Ok(copy)
+    }
+}
+
+/// Leaves null in its place.
+///
+/// # Safety
+///
+/// The pointer must be null or come from `malloc`, and nothing may use its memory again.
+pub unsafe fn free<T>(pointer: &mut *mut T) {
+    // SAFETY: passed on to the caller.
+    unsafe { libc::free(std::mem::take(pointer).cast()) }
+}
+
 /// Where C wants a result. It may not be initialised.
 pub type Out<'a, T> = Option<&'a mut std::mem::MaybeUninit<T>>;
 
@@ -182,11 +203,33 @@ impl<T> List<T> {
     }
 }
 
+/// A terminated string, or null.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Text(*const c_char);
+
+impl Text {
+    pub fn get<'a>(self) -> Option<&'a CStr> {
+        // SAFETY: the C caller passes a terminated string.
+        (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) })
+    }
+}
+
 /// Where C wants a structure that has grown over the releases, and whose size it gives elsewhere.
 #[repr(transparent)]
 pub struct Growing<T>(*mut T);
 
 impl<T> Growing<T> {
+    pub fn is_null(&self) -> bool {
+        self.0.is_null()
+    }
+
+    /// For an array of structures that have always had one size.
+    pub fn store_all(&self, values: impl IntoIterator<Item = T>) -> Result<usize> {
+        let store = |count, value| self.store(count, size_of::<T>(), &value).map(|()| count + 1);
+        values.into_iter().try_fold(0, store)
+    }
+
     /// Stores as much of `value` as fits into element `index`, and zeros after it.
     pub fn store(&self, index: usize, size: usize, value: &T) -> Result<()> {
         let into =

@@ -12,5 +12,24 @@ mod layout;
 
 mod absent;
 mod adoption;
+mod umad;
 mod verbs;
 mod waiting;
+
+use softib_provider::soft::Soft;
+use softib_provider::{DeviceInfo, Errno, Error, Provider, Result};
+
+/// One for the process and its children, so that all contexts share a connection and an arena.
+fn provider() -> &'static Soft {
+    static PROVIDER: std::sync::OnceLock<Soft> = std::sync::OnceLock::new();
+    PROVIDER.get_or_init(Soft::from_environment)
+}
+
+/// With no fabric there are none.
+fn devices() -> Result<Vec<DeviceInfo>> {
+    // Programs report no more than "no devices", which would leave the user guessing.
+    match provider().devices().inspect_err(|error| eprintln!("softib: {error}")) {
+        Err(Error { errno: Errno::NOENT | Errno::CONNREFUSED, .. }) => Ok(Vec::new()),
+        listed => listed,
+    }
+}

@@ -15,6 +15,25 @@ unsafe extern "C-unwind" {
     fn poll(descriptors: *mut libc::pollfd, count: libc::nfds_t, timeout: c_int) -> c_int;
 }
 
+/// For a step between two waits.
+pub fn attempt<T: Copy>(step: impl FnOnce() -> Result<T>) -> Result<T, Errno> {
+    contained(|| {
+        let _guard = Uncancellable::begin();
+        step()
+    })
+}
+
+/// False if the time ran out, which a negative one never does. The thread may be cancelled here, so
+/// no caller may hold anything that needs dropping.
+pub fn wait_until_readable(descriptor: c_int, milliseconds: c_int) -> Result<bool, Errno> {
+    let mut wanted = libc::pollfd { fd: descriptor, events: libc::POLLIN, revents: 0 };
+    // SAFETY: it is given one entry, and no frame of ours has anything to drop.
+    match unsafe { poll(&mut wanted, 1, milliseconds) } {
+        ..0 => Err(Errno::INTR),
+        ready => Ok(ready > 0),
+    }
+}
+
 /// Behaves as a `read` of `descriptor` would, with `next` giving what is read.
 ///
 /// Neither this nor its callers may hold anything that needs dropping, which `Copy` enforces.
@@ -23,11 +42,7 @@ pub fn wait_for<T: Copy>(
     next: impl Fn() -> Result<Option<T>> + Copy,
 ) -> Result<T, Errno> {
     loop {
-        let attempt = || {
-            let _guard = Uncancellable::begin();
-            next()
-        };
-        if let Some(event) = contained(attempt)? {
+        if let Some(event) = attempt(next)? {
             return Ok(event);
         }
         // SAFETY: the descriptor belongs to the object that the caller is waiting on.
@@ -36,9 +51,7 @@ pub fn wait_for<T: Copy>(
         {
             return Err(Errno::AGAIN);
         }
-        let mut wanted = libc::pollfd { fd: descriptor, events: libc::POLLIN, revents: 0 };
-        // SAFETY: it is given one entry, and no frame of ours has anything to drop.
-        if unsafe { poll(&mut wanted, 1, -1) } < 0 && may_be_interrupted() {
+        if wait_until_readable(descriptor, -1).is_err() && may_be_interrupted() {
             return Err(Errno::INTR);
         }
     }

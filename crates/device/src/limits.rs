@@ -16,6 +16,9 @@ pub const MAX_COMPLETIONS: u32 = (1 << 20) - 1;
 pub const MAX_DEPTH: u32 = 1 << 15;
 pub const MAX_SEGMENTS: u32 = 32;
 pub const MAX_INLINE: u32 = 1024;
+/// Multicast groups with queue pairs attached, and the queue pairs in each.
+pub const MAX_GROUPS: u32 = 8192;
+pub const MAX_GROUP_MEMBERS: u32 = 256;
 
 /// Fails with `EINVAL` if `asked` is above `limit`.
 pub fn at_most(what: &str, asked: u32, limit: u32) -> Result<()> {

@@ -8,15 +8,25 @@
 #![deny(unsafe_code)]
 
 mod adapter;
+mod management;
+mod manager;
+mod poller;
 mod server;
 pub mod status;
+mod stream;
 mod subnet;
+mod timers;
 
+use serde::{Deserialize, Serialize};
 pub use server::{Daemon, Ending};
+use softib_topology::Topology;
 
 /// What is fixed when a fabric starts.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Options {
+    pub topology: Topology,
+    /// Run no subnet manager, and leave ports in Init until a program brings them up.
+    pub unmanaged: bool,
     /// Grant no program the direct path.
     pub packets_only: bool,
 }

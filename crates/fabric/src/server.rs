@@ -1,23 +1,22 @@
 //! The daemon's loop: connections, commands that must wait, and knowing when to end.
 
-use std::fs::File;
-use std::io::{Seek, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::rc::Rc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use rustix::event::{Timespec, epoll};
 use rustix::net::SocketFlags;
 use rustix::process::{Pid, PidfdFlags};
 use softib_device::protocol::{
-    self, Attach, Command, Handle, Hello, Hold, Message, Report, Shutdown,
+    self, Attach, Command, Handle, Hello, Hold, Message, Report, ReportLayout, Shutdown,
 };
 use softib_device::shared::Liveness;
 use softib_device::{Errno, Error, Result};
 
 use crate::Options;
 use crate::adapter::Adapters;
+use crate::poller::{Poller, Source};
 
 /// How long a fabric outlives its last program, so that the next of a series finds it still there.
 const LINGER: Duration = Duration::from_secs(1);
@@ -28,12 +27,6 @@ const LONGEST_RETRY: Duration = Duration::from_millis(20);
 
 /// Each needs a blocked thread in an honest client.
 const MAX_DEFERRED_COMMANDS: usize = 1024;
-
-/// An epoll token is a client's number, then two bits for which of its descriptors is meant.
-const LISTENER: u64 = 0;
-const SOCKET: u64 = 1;
-const DEATH: u64 = 2;
-const DOORBELL: u64 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
@@ -48,6 +41,8 @@ struct Client {
     pid: u32,
     death: Option<OwnedFd>,
     greeted: bool,
+    /// It could not be answered. Its commands are ignored until it goes.
+    evicted: bool,
     holds: bool,
     process: Option<Handle>,
     deferred: usize,
@@ -55,6 +50,7 @@ struct Client {
 
 enum Job {
     Command { client: u64, request: Message },
+    Evict { client: u64 },
     Bury(Handle),
     Detach(Handle),
 }
@@ -65,7 +61,7 @@ pub struct Daemon {
     _liveness: Liveness,
     adapters: Adapters,
     listener: OwnedFd,
-    poller: OwnedFd,
+    poller: Rc<Poller>,
     /// Given up to accept, and so turn away, a connection when descriptors have run out.
     spare: Option<OwnedFd>,
     clients: FxHashMap<u64, Client>,
@@ -89,27 +85,23 @@ fn peer_pid(socket: &OwnedFd) -> u32 {
     peer.pid as u32
 }
 
-fn watch(poller: &OwnedFd, source: impl AsFd, client: u64, what: u64) -> Result<()> {
-    let flags = if what == DOORBELL {
-        epoll::EventFlags::IN | epoll::EventFlags::ET
-    } else {
-        epoll::EventFlags::IN
-    };
-    epoll::add(poller, source, epoll::EventData::new_u64(client << 2 | what), flags)
-        .map_err(Error::during("watch a descriptor"))
+/// A file, since what a large fabric has to say would not fit into a message.
+fn report(contents: &impl serde::Serialize) -> Result<Message> {
+    let json =
+        serde_json::to_vec(contents).map_err(|error| Error::new(Errno::IO, error.to_string()))?;
+    Ok(Message::reply(&()).with_descriptors([protocol::file_of(&json)?]))
 }
 
 impl Daemon {
     /// `listener` comes from [`protocol::listen`].
     pub fn new(listener: OwnedFd, options: Options) -> Result<Self> {
-        let adapters = Adapters::new(options)?;
-        let poller =
-            epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::during("create an epoll"))?;
-        watch(&poller, &listener, 0, LISTENER)?;
+        let poller = Rc::new(Poller::new()?);
+        poller.watch(&listener, Source::Listener, 0)?;
+        let adapters = Adapters::new(options, poller.clone())?;
         Ok(Self {
             _liveness: Liveness::announce(adapters.keys())?,
             adapters,
-            spare: poller.try_clone().ok(),
+            spare: listener.try_clone().ok(),
             listener,
             poller,
             clients: FxHashMap::default(),
@@ -134,18 +126,8 @@ impl Daemon {
                 [self.adapters.deadline(now), retry, (!used).then_some(last_used + LINGER)];
             let wait =
                 deadlines.into_iter().flatten().min().map(|at| at.saturating_duration_since(now));
-            let timeout = wait.and_then(|wait| Timespec::try_from(wait).ok());
-            match epoll::wait(
-                &self.poller,
-                rustix::buffer::spare_capacity(&mut events),
-                timeout.as_ref(),
-            ) {
-                Ok(_) | Err(Errno::INTR) => {}
-                Err(errno) => return Err(Error::during("wait for events")(errno)),
-            }
-            for token in events.drain(..).map(|event| event.data.u64()) {
-                self.handle(token >> 2, token & 3);
-            }
+            self.poller.wait(wait, &mut events)?;
+            events.drain(..).for_each(|(source, id)| self.handle(source, id));
             self.adapters.work();
             self.retry_deferred();
             if used {
@@ -161,15 +143,16 @@ impl Daemon {
         !self.clients.is_empty()
     }
 
-    fn handle(&mut self, id: u64, what: u64) {
+    fn handle(&mut self, source: Source, id: u64) {
         let process = self.clients.get(&id).and_then(|client| client.process);
-        match what {
-            LISTENER => self.accept(),
-            SOCKET => self.serve(id),
-            DOORBELL => {
+        match source {
+            Source::Listener => self.accept(),
+            Source::Socket => self.serve(id),
+            Source::Stream => self.adapters.serve_mad_port(Handle(id as u32)),
+            Source::Doorbell => {
                 process.into_iter().for_each(|process| self.adapters.answer_doorbell(process))
             }
-            _ => {
+            Source::Death => {
                 self.clients.entry(id).and_modify(|client| client.death = None);
                 process.into_iter().for_each(|process| self.start(Job::Bury(process)));
                 self.forget_if_gone(id);
@@ -184,7 +167,7 @@ impl Daemon {
             Err(Errno::MFILE | Errno::NFILE) => {
                 self.spare = None;
                 drop(rustix::net::accept_with(&self.listener, flags));
-                self.spare = self.poller.try_clone().ok();
+                self.spare = self.listener.try_clone().ok();
                 return;
             }
             Err(_) => return,
@@ -194,14 +177,15 @@ impl Daemon {
         // A forked child keeps the socket open, so only this tells of the process's own death.
         let death = Pid::from_raw(pid as i32)
             .and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok())
-            .filter(|death| watch(&self.poller, death, id, DEATH).is_ok());
-        if watch(&self.poller, &socket, id, SOCKET).is_ok() {
+            .filter(|death| self.poller.watch(death, Source::Death, id).is_ok());
+        if self.poller.watch(&socket, Source::Socket, id).is_ok() {
             let socket = Some(socket);
             let client = Client {
                 socket,
                 pid,
                 death,
                 greeted: false,
+                evicted: false,
                 holds: false,
                 process: None,
                 deferred: 0,
@@ -225,11 +209,32 @@ impl Daemon {
         let Some(client) = self.clients.get_mut(&id) else { return };
         client.socket = None;
         if let Some(process) = client.process.take() {
-            // Others may hold the doorbell open, which would keep it in the epoll set.
-            let _ = epoll::delete(&self.poller, self.adapters.doorbell(process));
+            self.poller.forget(self.adapters.doorbell(process));
             self.start(Job::Detach(process));
         }
         self.forget_if_gone(id);
+    }
+
+    /// Closing its socket would have the process taken for dead, while its threads go on posting.
+    fn evict(&mut self, id: u64) {
+        if self
+            .clients
+            .get_mut(&id)
+            .is_some_and(|client| !std::mem::replace(&mut client.evicted, true))
+        {
+            self.start(Job::Evict { client: id });
+        }
+    }
+
+    fn finish_eviction(&mut self, id: u64) -> Poll<()> {
+        let Some(Client { socket: Some(socket), process, .. }) = self.clients.get(&id) else {
+            return Poll::Ready(());
+        };
+        if let Some(process) = process {
+            std::task::ready!(self.adapters.evict(*process));
+        }
+        let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
+        Poll::Ready(())
     }
 
     fn forget_if_gone(&mut self, id: u64) {
@@ -249,7 +254,7 @@ impl Daemon {
         {
             client.deferred += 1;
             if client.deferred > MAX_DEFERRED_COMMANDS {
-                return self.disconnect(id);
+                return self.evict(id);
             }
         }
         self.deferred.push(job);
@@ -274,6 +279,12 @@ impl Daemon {
 
     fn attempt(&mut self, job: &mut Job) -> Poll<()> {
         let (id, request) = match job {
+            Job::Evict { client } => return self.finish_eviction(*client),
+            Job::Command { client, .. }
+                if self.clients.get(client).is_some_and(|client| client.evicted) =>
+            {
+                return Poll::Ready(());
+            }
             Job::Bury(process) => return self.adapters.bury(*process),
             Job::Detach(process) => return self.adapters.detach(*process),
             Job::Command { client, request } => (*client, request),
@@ -285,7 +296,7 @@ impl Daemon {
         if let Some(socket) = self.clients.get(&id).and_then(|client| client.socket.as_ref())
             && protocol::send(socket, &reply).is_err()
         {
-            self.disconnect(id);
+            self.evict(id);
         }
         Poll::Ready(())
     }
@@ -313,32 +324,18 @@ impl Daemon {
             }
             Hold::CODE => client.holds = true,
             Shutdown::CODE => self.stopping = true,
-            Report::CODE => reply = reply.with_descriptors([self.report()?]),
+            Report::CODE => reply = report(&self.adapters.status(self.persistent))?,
+            ReportLayout::CODE => reply = report(&self.adapters.layout())?,
             Attach::CODE if client.process.is_none() => {
                 let [memory] = request.take_descriptors()?;
                 let (process, attached) =
                     self.adapters.attach(client.pid, request.core(Attach::NAME)?, memory)?;
                 client.process = Some(process);
-                watch(&self.poller, self.adapters.doorbell(process), id, DOORBELL)?;
+                self.poller.watch(self.adapters.doorbell(process), Source::Doorbell, id)?;
                 reply = attached;
             }
             _ => return self.adapters.execute(client.process.unwrap_or_default(), request),
         }
         Ok(Poll::Ready(reply))
-    }
-
-    /// A file, since the status of a large fabric would not fit into a message.
-    fn report(&mut self) -> Result<OwnedFd> {
-        let status = self.adapters.status(self.persistent);
-        let write = || -> std::io::Result<OwnedFd> {
-            let mut file = File::from(rustix::fs::memfd_create(
-                "softib-status",
-                rustix::fs::MemfdFlags::CLOEXEC,
-            )?);
-            file.write_all(&serde_json::to_vec(&status)?)?;
-            file.rewind()?;
-            Ok(file.into())
-        };
-        write().map_err(|error| Error::new(Errno::IO, format!("cannot write the status: {error}")))
     }
 }

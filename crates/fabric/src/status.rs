@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Options;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
     pub pid: u32,
@@ -19,6 +21,7 @@ pub struct Status {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Adapter {
     pub name: String,
+    pub host: String,
     pub guid: String,
     pub ports: Vec<Port>,
     pub objects: Objects,
@@ -41,6 +44,13 @@ pub struct Counters {
     pub sent_bytes: u64,
     pub received_packets: u64,
     pub received_bytes: u64,
+    /// These packets are among the above.
+    pub sent_multicast: u64,
+    pub received_multicast: u64,
+    /// Packets that could not leave, and those that came in and that a switch had no route for.
+    pub discards: u64,
+    pub relay_errors: u64,
+    pub link_downed: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -58,4 +68,12 @@ pub struct Objects {
     pub completion_queues: u32,
     pub shared_receive_queues: u32,
     pub queue_pairs: u32,
+}
+
+/// What `softib graph` draws.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Layout {
+    pub options: Options,
+    /// By their positions in the topology.
+    pub links_down: Vec<usize>,
 }

@@ -8,13 +8,25 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use softib_transport::{Access, Address, AttributeMask, Attributes, Completion, Segment, SendWork};
-use softib_wire::{Gid, Guid, Pkey, Qpn, Service};
+use softib_wire::{Gid, Guid, Lid, Pkey, Qpn, Service};
 
-use crate::{DeviceInfo, EventKind, Extent, PortInfo, QueueSize, Result, SharedPages};
+use crate::{
+    Controller, ControllerProfile, DeviceInfo, EventKind, Extent, MadPort, PortInfo, QueueSize,
+    Result, ServiceEntry, SharedPages,
+};
 
 pub trait Provider: Send + Sync {
     fn devices(&self) -> Result<Vec<DeviceInfo>>;
-    fn open(&self, device: Guid) -> Result<Arc<dyn Context>>;
+    fn open(&self, device: &DeviceInfo) -> Result<Arc<dyn Context>>;
+    fn port(&self, device: Guid, number: u8) -> Result<Box<dyn Port>>;
+}
+
+/// Whether the port exists shows when it is asked something.
+pub trait Port: Send + Sync {
+    fn info(&self) -> Result<PortInfo>;
+    fn gids(&self) -> Result<Vec<Gid>>;
+    fn pkeys(&self) -> Result<Vec<Pkey>>;
+    fn open_management(&self) -> Result<Arc<dyn MadPort>>;
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -30,22 +42,22 @@ pub struct Limits {
     pub queue: QueueSize,
     pub message_size: u32,
     pub read_depth: u8,
+    pub groups: u32,
+    pub group_members: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AsyncEvent {
     pub kind: EventKind,
-    /// Of the object concerned. Zero for an event of the whole device.
+    pub subtype: u8,
+    /// Of the object concerned, or the number of the port. Zero for an event of the whole device.
     pub token: u64,
 }
 
 pub trait Context: Send + Sync {
     fn info(&self) -> &DeviceInfo;
     fn limits(&self) -> Limits;
-    fn query_port(&self, port: u8) -> Result<PortInfo>;
-    fn query_gid(&self, port: u8, index: u32) -> Result<Gid>;
-    fn query_pkey(&self, port: u8, index: u32) -> Result<Pkey>;
-
+    fn port(&self, number: u8) -> Result<Box<dyn Port>>;
     /// Readable while [`Context::next_event`] has something to say.
     fn event_descriptor(&self) -> BorrowedFd<'_>;
     /// Never blocks.
@@ -53,6 +65,13 @@ pub trait Context: Send + Sync {
 
     /// Zeroed memory that peers reach at full speed once it is registered.
     fn allocate(&self, len: usize) -> Result<SharedPages>;
+    /// Whether the pages may be among a registration's extents. Those of another fabric may not.
+    fn knows(&self, pages: &SharedPages) -> bool;
+    fn publish_controller(
+        self: Arc<Self>,
+        profile: &ControllerProfile,
+        services: &[ServiceEntry],
+    ) -> Result<Box<dyn Controller>>;
     fn create_domain(self: Arc<Self>) -> Result<Arc<dyn Domain>>;
     fn create_channel(self: Arc<Self>) -> Result<Arc<dyn Channel>>;
     fn create_completion_queue(
@@ -173,6 +192,7 @@ pub trait QueuePair: Send + Sync {
     fn capacity(&self) -> Capacity;
     fn modify(&self, attributes: &Attributes, mask: AttributeMask) -> Result<()>;
     fn query(&self) -> Result<Attributes>;
+    fn set_attached(&self, group: Gid, lid: Lid, attached: bool) -> Result<()>;
 
     /// Posts all of the requests or none.
     ///

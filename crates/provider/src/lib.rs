@@ -6,14 +6,19 @@
 //! **Internal to softib:** any release may change this crate. Use `softib-access`.
 
 mod interface;
+mod management;
 mod pages;
 mod process;
 pub mod soft;
 
 pub use interface::*;
+pub use management::*;
 pub use pages::SharedPages;
 pub use process::{ForkLocal, Uncancellable, lock};
 pub use softib_device::memory::Extent;
-pub use softib_device::protocol::{DeviceInfo, PortInfo, PortState, QueueSize};
-pub use softib_device::shared::EventKind;
+pub use softib_device::protocol::{
+    AgentSetup, ControllerProfile, Correspondent, DeviceInfo, Envelope, PortInfo, PortState,
+    QueueSize, ServiceEntry,
+};
+pub use softib_device::shared::{EventKind, PortEvent};
 pub use softib_device::{Errno, Error, Result};

@@ -70,6 +70,24 @@ impl Address {
             destination: self.lid,
             service_level: self.service_level & 0xf,
             global,
+            path_bits: 0,
+        }
+    }
+
+    /// The way from `port` to the sender of a packet that has arrived there.
+    pub fn back_along(route: &Route, port: u8) -> Self {
+        let global = route.global.unwrap_or_default();
+        Self {
+            lid: route.source,
+            port,
+            service_level: route.service_level,
+            source_path_bits: route.path_bits,
+            global: route.global.is_some(),
+            gid: global.source,
+            flow_label: global.flow_label,
+            hop_limit: if route.global.is_some() { u8::MAX } else { 0 },
+            traffic_class: global.traffic_class,
+            ..Self::default()
         }
     }
 }

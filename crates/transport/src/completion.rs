@@ -73,7 +73,8 @@ pub struct Completion {
     pub service_level: u8,
     pub source: Qpn,
     pub source_lid: Lid,
-    pub pkey_index: u16,
+    pub pkey_index: u8,
+    pub path_bits: u8,
 }
 
 impl Completion {
@@ -97,6 +98,7 @@ impl Completion {
             immediate: immediate.unwrap_or(0),
             service_level: route.service_level,
             source_lid: route.source,
+            path_bits: route.path_bits,
             source,
             ..self
         }

@@ -9,10 +9,24 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 const LOW_24_BITS: u32 = 0x00ff_ffff;
 
 /// A port's address within its subnet.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
 pub struct Lid(pub u16);
+
+impl Lid {
+    pub const FIRST_MULTICAST: Self = Self(0xc000);
+    /// In an SMP: this end of the route is directed.
+    pub const PERMISSIVE: Self = Self(0xffff);
+
+    pub fn is_unicast(self) -> bool {
+        (1..Self::FIRST_MULTICAST.0).contains(&self.0)
+    }
+
+    pub fn is_multicast(self) -> bool {
+        (Self::FIRST_MULTICAST..Self::PERMISSIVE).contains(&self)
+    }
+}
 
 /// The permanent name of a node or a port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -27,7 +41,7 @@ impl fmt::Display for Guid {
 }
 
 /// A port's address across subnets, in network order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
 pub struct Gid(pub [u8; 16]);
@@ -38,6 +52,27 @@ impl Gid {
 
     pub fn new(prefix: u64, guid: Guid) -> Self {
         Self((u128::from(prefix) << 64 | u128::from(guid.0)).to_be_bytes())
+    }
+
+    /// From the first sixteen of `bytes`.
+    pub fn from_slice(bytes: &[u8]) -> Self {
+        Self(std::array::from_fn(|index| bytes[index]))
+    }
+
+    /// The group that stands for the IPv4 broadcast address in a partition (RFC 4391).
+    pub fn broadcast(partition: Pkey) -> Self {
+        Self(
+            (0xff12_401b << 96 | u128::from(partition.as_full().0) << 80 | 0xffff_ffff)
+                .to_be_bytes(),
+        )
+    }
+
+    pub fn guid(self) -> Guid {
+        Guid(u128::from_be_bytes(self.0) as u64)
+    }
+
+    pub fn is_multicast(self) -> bool {
+        self.0[0] == 0xff
     }
 }
 
@@ -57,6 +92,11 @@ impl Pkey {
     pub const DEFAULT: Self = Self(0xffff);
     const FULL_MEMBER: u16 = 0x8000;
 
+    /// The key of the same partition's full members.
+    pub fn as_full(self) -> Self {
+        Self(self.0 | Self::FULL_MEMBER)
+    }
+
     /// Whether holders of the two keys may talk: one partition, and a full member among them.
     pub fn admits(self, other: Self) -> bool {
         let partition = self.0 & !Self::FULL_MEMBER;
@@ -73,6 +113,12 @@ impl Pkey {
 pub struct Qpn(u32);
 
 impl Qpn {
+    /// QP0, for subnet management.
+    pub const SUBNET: Self = Self(0);
+    /// QP1, for all other management.
+    pub const GENERAL: Self = Self(1);
+    pub const MULTICAST: Self = Self(LOW_24_BITS);
+
     /// Keeps the low 24 bits, as adapters do.
     pub const fn new(number: u32) -> Self {
         Self(number & LOW_24_BITS)

@@ -124,6 +124,9 @@ pub struct Opcode {
 }
 
 impl Opcode {
+    /// A UD send with no immediate data.
+    pub const DATAGRAM: Self = Self { service: Service::Ud, row: 4 };
+
     pub fn new(
         service: Service,
         operation: Operation,

@@ -9,6 +9,8 @@ pub struct Route {
     pub destination: Lid,
     pub service_level: u8,
     pub global: Option<GlobalRoute>,
+    /// Once it has arrived: the low bits of `destination`, which choose among the port's LIDs.
+    pub path_bits: u8,
 }
 
 impl Route {

@@ -98,7 +98,8 @@ pub fn lead(path: Option<DataPath>, out: &mut impl Write) -> Result<()> {
     } else {
         Place::private()
     };
-    let (folder, _connection) = place.join(Lifetime::ThisProcess, &Options::default())?;
+    let (folder, _connection) =
+        place.join(Lifetime::ThisProcess, &Options::default(), |_| Ok(()))?;
     let mut command = Command::new(std::env::current_exe()?);
     command
         .arg("bench-peer")

@@ -86,7 +86,7 @@ fn a_client_that_reads_no_replies_is_dropped() {
 fn random_commands_are_answered_and_leave_nothing_behind() {
     let sandbox = Sandbox::with_fabric();
     let commands = [
-        (QueryGid::CODE, size_of::<QueryGid>()),
+        (QueryGids::CODE, size_of::<QueryGids>()),
         (CreateDomain::CODE, size_of::<CreateDomain>()),
         (Register::CODE, size_of::<Register>()),
         (Revoke::CODE, size_of::<Revoke>()),

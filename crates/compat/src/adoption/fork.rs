@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,10 +13,29 @@ use super::swap::Scratch;
 use super::{Open, STATE, State};
 use crate::entry::contained;
 
+struct Copied {
+    mapping: Mapping,
+    contents: Option<Scratch>,
+}
+
 /// The ledger stays locked across the fork, so that no page is moving when it happens.
+///
+/// The heap itself may lie in adopted pages. So nothing is allocated or freed once copying has
+/// begun, and the child, which shares those pages until it has replaced them, reads none of it.
 struct Snapshot {
-    copies: Vec<(Mapping, Option<Scratch>)>,
+    /// Pages of their own that hold `count` of [`Copied`].
+    records: Scratch,
+    count: usize,
     _open: Open<'static>,
+}
+
+impl Snapshot {
+    /// The ledger is still locked while they are taken.
+    fn drain(&mut self) -> impl Iterator<Item = Copied> {
+        let records = self.records.start().cast::<Copied>();
+        // SAFETY: this many were written there, and each is read once.
+        (0..std::mem::take(&mut self.count)).map(move |index| unsafe { records.add(index).read() })
+    }
 }
 
 thread_local! {
@@ -36,12 +56,27 @@ fn take_snapshot() -> Option<Snapshot> {
     let (mut open, everywhere) = (STATE.peek().and_then(State::open)?, 0..usize::MAX);
     let end = open.placed_in(&everywhere).last().map_or(0, |placement| placement.pages.end);
     let confirmed = mappings::detailed(end).map(|mappings| open.confirm(&everywhere, &mappings));
-    let inherited = confirmed.into_iter().flatten().filter(|(_, mapping)| !mapping.has("dc"));
-    let copy = |(placement, mapping): (_, Mapping)| {
-        let copy = Scratch::copy_of(open.file_of(&placement), mapping.offset, mapping.pages.len());
-        (mapping.unlocked(), copy.ok())
-    };
-    Some(Snapshot { copies: inherited.map(copy).collect(), _open: open })
+    let inherited: Vec<_> =
+        confirmed.into_iter().flatten().filter(|(_, mapping)| !mapping.has("dc")).collect();
+    let count = inherited.len();
+    let records = Scratch::zeroed(1 + count * (size_of::<Copied>() + size_of::<RawFd>())).ok()?;
+    let copies = records.start().cast::<Copied>();
+    let files = copies.wrapping_add(count).cast::<RawFd>();
+    // SAFETY: there is room for `count` of each, and each is written before it is read. The open
+    // ledger keeps the files open.
+    unsafe {
+        for (index, (placement, mapping)) in inherited.into_iter().enumerate() {
+            copies.add(index).write(Copied { mapping: mapping.inherited(), contents: None });
+            files.add(index).write(open.file_of(&placement).as_raw_fd());
+        }
+        for (index, Copied { mapping, contents }) in
+            std::slice::from_raw_parts_mut(copies, count).iter_mut().enumerate()
+        {
+            let file = BorrowedFd::borrow_raw(files.add(index).read());
+            *contents = Scratch::copy_of(file, mapping.offset, mapping.pages.len()).ok();
+        }
+    }
+    Some(Snapshot { records, count, _open: open })
 }
 
 extern "C" fn prepare() {
@@ -50,12 +85,14 @@ extern "C" fn prepare() {
 }
 
 extern "C" fn in_parent() {
-    SNAPSHOT.take().map(ManuallyDrop::into_inner);
+    if let Some(mut snapshot) = SNAPSHOT.take().map(ManuallyDrop::into_inner) {
+        snapshot.drain().for_each(drop);
+    }
 }
 
 extern "C" fn in_child() {
-    let Some(snapshot) = SNAPSHOT.take().map(ManuallyDrop::into_inner) else { return };
-    for (mapping, copy) in snapshot.copies {
+    let Some(mut snapshot) = SNAPSHOT.take().map(ManuallyDrop::into_inner) else { return };
+    for Copied { mapping, contents: copy } in snapshot.drain() {
         // SAFETY: the child has one thread, and the copy holds what the pages did at the fork.
         let replaced =
             copy.is_some_and(|copy| unsafe { copy.replace(&mapping, &mapping.pages) }.is_ok());

@@ -163,11 +163,14 @@ impl Open<'_> {
         for placement in self.placed_in(&bytes) {
             let adoption = self.ledger.adoptions.get_mut(&placement.adoption)?;
             let Placement { pages: part, skipped, .. } = &placement;
-            extents.push(adoption.pages.extent(
-                part.start as u64,
-                *skipped as u64,
-                part.len() as u64,
-            ));
+            // Pages that were adopted under an earlier daemon are in a file that this one lacks.
+            if context.knows(&adoption.pages) {
+                extents.push(adoption.pages.extent(
+                    part.start as u64,
+                    *skipped as u64,
+                    part.len() as u64,
+                ));
+            }
             adoption.regions += 1;
             adoptions.push(placement.adoption);
         }

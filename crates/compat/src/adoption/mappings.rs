@@ -1,8 +1,11 @@
 //! What the kernel says of this process's mappings.
+//!
+//! It is asked through the calling thread: `/proc/self` shows nothing once the first thread has ended.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 
+use arrayvec::ArrayString;
 use rustix::mm::{MprotectFlags, MsyncFlags};
 
 use super::{Pages, overlap};
@@ -16,7 +19,7 @@ pub struct Mapping {
     pub inode: u64,
     pub name: String,
     /// The kernel's two-letter flags. Only [`detailed`] fills these in.
-    flags: String,
+    flags: ArrayString<192>,
     pub protection_key: bool,
 }
 
@@ -37,7 +40,7 @@ impl Mapping {
             offset: u64::from_str_radix(offset, 16).ok()?,
             inode: inode.parse().ok()?,
             name: fields.next().unwrap_or_default().trim().to_owned(),
-            flags: String::new(),
+            flags: ArrayString::new(),
             protection_key: false,
         })
     }
@@ -50,9 +53,10 @@ impl Mapping {
         self.flags().any(|found| found == flag)
     }
 
-    /// As a forked child has it.
-    pub fn unlocked(self) -> Self {
-        Self { flags: self.flags.replace("lo", ""), ..self }
+    /// As a forked child has it, and with nothing on the heap.
+    pub fn inherited(self) -> Self {
+        let flags = ArrayString::from(&self.flags.replace("lo", "")).unwrap_or_default();
+        Self { flags, name: String::new(), ..self }
     }
 
     pub fn is_anonymous(&self) -> bool {
@@ -77,7 +81,7 @@ fn read(path: &str, end: usize) -> Option<Vec<Mapping>> {
         let line = line.ok()?;
         let line = String::from_utf8_lossy(&line);
         if let Some(flags) = line.strip_prefix("VmFlags:") {
-            flags.clone_into(&mut mappings.last_mut()?.flags);
+            mappings.last_mut()?.flags = ArrayString::from(flags).ok()?;
         } else if let Some(key) = line.strip_prefix("ProtectionKey:") {
             mappings.last_mut()?.protection_key = key.trim() != "0";
         } else if !line.starts_with(|first: char| first.is_ascii_uppercase()) {
@@ -87,16 +91,16 @@ fn read(path: &str, end: usize) -> Option<Vec<Mapping>> {
             }
         }
     }
-    Some(mappings)
+    Some(mappings).filter(|mappings| !mappings.is_empty() || end == 0)
 }
 
 pub fn all() -> Option<Vec<Mapping>> {
-    read("/proc/self/maps", usize::MAX)
+    read("/proc/thread-self/maps", usize::MAX)
 }
 
 /// Those that start below `end`, with their flags. The kernel walks their page tables for this.
 pub fn detailed(end: usize) -> Option<Vec<Mapping>> {
-    read("/proc/self/smaps", end)
+    read("/proc/thread-self/smaps", end)
 }
 
 /// The parts of `mappings`, which are in order, that lie in `pages`.
@@ -119,7 +123,7 @@ pub struct Status {
 }
 
 pub fn status() -> Option<Status> {
-    let status = std::fs::read("/proc/self/status").ok()?;
+    let status = std::fs::read("/proc/thread-self/status").ok()?;
     let status = String::from_utf8_lossy(&status);
     let value =
         |name| status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());

@@ -176,6 +176,10 @@ impl Scratch {
         unsafe { copy(libc::SYS_pread64, &scratch.0, file, offset) }.map(|()| scratch)
     }
 
+    pub fn start(&self) -> *mut c_void {
+        start(&self.0)
+    }
+
     pub fn into_pages(self) -> Pages {
         std::mem::ManuallyDrop::new(self).0.clone()
     }

@@ -75,10 +75,9 @@ fn reply_address(
         return Ok(local);
     }
     let route = GlobalRoute::parse(given(header)?);
-    let is_ours = |&index: &u16| {
-        context.inner.query_gid(port, index.into()).is_ok_and(|gid| gid == route.destination)
-    };
-    let index = (0..context.inner.info().gid_table_len).find(is_ours);
+    // The answer to a group's datagram comes from the port's own GID.
+    let is_ours = |gid: &Gid| *gid == route.destination || route.destination.is_multicast();
+    let index = context.inner.port(port)?.gids()?.iter().position(is_ours);
     Ok(Address {
         global: true,
         source_gid_index: index

@@ -45,10 +45,10 @@ impl From<&Completion> for ibv_wc {
             qp_num: completion.queue_pair.get(),
             src_qp: completion.source.get(),
             wc_flags: (completion.flags - CompletionFlags::SOLICITED).bits().into(),
-            pkey_index: completion.pkey_index,
+            pkey_index: completion.pkey_index.into(),
             slid: completion.source_lid.0,
             sl: completion.service_level,
-            dlid_path_bits: 0,
+            dlid_path_bits: completion.path_bits,
         }
     }
 }

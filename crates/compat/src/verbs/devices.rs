@@ -1,5 +1,6 @@
 //! Listing, opening and closing devices.
 
+use std::collections::HashMap;
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::mem::offset_of;
 use std::os::fd::AsRawFd;
@@ -7,15 +8,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use softib_provider::soft::Soft;
 use softib_provider::{DeviceInfo, Errno, Error, ForkLocal, Provider, Result, lock};
 use softib_wire::Guid;
 
 use super::abi::{Function, ibv_context, ibv_context_ops, ibv_device, verbs_context};
 use super::{completions, posting, queries, queue_pairs, shared_receives};
-use crate::entry::{Growing, Object, Out, Value, given};
+use crate::entry::{Growing, Object, Out, Text, Value, given, malloc_copy};
 use crate::layout::c_text;
-use crate::{absent, adoption};
+use crate::{absent, adoption, provider};
 
 const SYSFS: &CStr = c"/sys";
 
@@ -25,23 +25,17 @@ pub struct Device {
     c: ibv_device,
     /// Vendors' libraries read past the public structure to see whether a device is theirs.
     padding: [usize; 16],
-    guid: Guid,
+    info: DeviceInfo,
 }
 
-/// One for the process and its children, so that all contexts share a connection and an arena.
-fn provider() -> &'static Soft {
-    static PROVIDER: std::sync::OnceLock<Soft> = std::sync::OnceLock::new();
-    PROVIDER.get_or_init(Soft::from_environment)
-}
-
-fn device_for(index: usize, info: &DeviceInfo) -> Result<Object<Device>> {
-    static DEVICES: ForkLocal<Mutex<Vec<(Guid, u64)>>> = ForkLocal::new();
+fn device_for(info: &DeviceInfo) -> Result<Object<Device>> {
+    static DEVICES: ForkLocal<Mutex<HashMap<Guid, u64>>> = ForkLocal::new();
     let mut devices = lock(DEVICES.get());
-    if let Some(&(_, token)) = devices.get(index).filter(|(guid, _)| *guid == info.guid) {
+    if let Some(&token) = devices.get(&info.guid) {
         return Ok(Object::from_token(token));
     }
     let (sysfs, name, node) =
-        (SYSFS.to_string_lossy(), info.name.to_string(), format!("uverbs{index}"));
+        (SYSFS.to_string_lossy(), info.name.to_string(), format!("uverbs{}", info.index));
     let c = ibv_device {
         _ops: [0; _],
         // A channel adapter, on InfiniBand.
@@ -52,9 +46,8 @@ fn device_for(index: usize, info: &DeviceInfo) -> Result<Object<Device>> {
         dev_path: c_text(&format!("{sysfs}/class/infiniband_verbs/{node}")),
         ibdev_path: c_text(&format!("{sysfs}/class/infiniband/{name}")),
     };
-    let device = Object::create(|_| Ok(Device { c, padding: [0; _], guid: info.guid }))?;
-    devices.truncate(index);
-    devices.push((info.guid, device.token()));
+    let device = Object::create(|_| Ok(Device { c, padding: [0; _], info: *info }))?;
+    devices.insert(info.guid, device.token());
     Ok(device)
 }
 
@@ -116,22 +109,11 @@ fn extend(device: Object<Device>, inner: Arc<dyn softib_provider::Context>) -> E
 
 entry! {
     control fn ibv_get_device_list(count: Out<c_int>) -> *mut Object<Device> {
-        // Programs report no more than "no devices", which would leave the user guessing.
-        let listed = provider().devices().inspect_err(|error| eprintln!("softib: {error}"));
-        let infos = match listed {
-            Err(Error { errno: Errno::NOENT | Errno::CONNREFUSED, .. }) => Vec::new(),
-            listed => listed?,
-        };
-        let devices = infos.iter().enumerate().map(|(index, info)| device_for(index, info));
+        let infos = crate::devices()?;
+        let devices = infos.iter().map(device_for);
         let devices = devices.chain([Ok(Object::NULL)]).collect::<Result<Vec<_>>>()?;
-        // SAFETY: the copy fits into what was just allocated. `free` needs no length, and a
-        // program may well have shortened the list.
-        let list = unsafe {
-            let list = libc::malloc(size_of_val(&devices[..])).cast::<Object<Device>>();
-            let list = std::ptr::NonNull::new(list).ok_or(Error::new(Errno::NOMEM, "out of memory"))?.as_ptr();
-            list.copy_from_nonoverlapping(devices.as_ptr(), devices.len());
-            list
-        };
+        // `free` needs no length, and a program may well have shortened the list.
+        let list = malloc_copy(&devices)?;
         count.map(|count| count.write(infos.len() as c_int));
         Ok(list)
     }
@@ -147,11 +129,11 @@ entry! {
     }
 
     data fn ibv_get_device_guid(device: Object<Device>) -> u64 {
-        Ok(device.get()?.guid.0.to_be())
+        Ok(device.get()?.info.guid.0.to_be())
     }
 
     control fn ibv_open_device(device: Object<Device>) -> Object<Context> {
-        let extended = Object::create(|_| Ok(extend(device, provider().open(device.get()?.guid)?)))?;
+        let extended = Object::create(|_| Ok(extend(device, provider().open(&device.get()?.info)?)))?;
         Ok(Object::from_token(extended.token() + CONTEXT_AT))
     }
 
@@ -166,11 +148,8 @@ entry! {
         Ok(SYSFS.as_ptr())
     }
 
-    control fn ibv_read_sysfs_file(folder: Object<c_char>, file: Object<c_char>, into: Growing<[u8; 4096]>, size: usize) -> Value {
-        let path = |text: Object<c_char>| {
-            // SAFETY: the C caller passes a terminated string.
-            given(text.optional()).map(|_| Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(text.token() as _) }.to_bytes())))
-        };
+    control fn ibv_read_sysfs_file(folder: Text, file: Text, into: Growing<[u8; 4096]>, size: usize) -> Value {
+        let path = |text: Text| given(text.get()).map(|text| Path::new(OsStr::from_bytes(text.to_bytes())));
         let contents = std::fs::read_to_string(path(folder)?.join(path(file)?))
             .map_err(|error| Error::new(Errno::from_io_error(&error).unwrap_or(Errno::IO), "cannot read the file"))?;
         let line = contents.strip_suffix('\n').unwrap_or(&contents);

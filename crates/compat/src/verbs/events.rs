@@ -1,6 +1,6 @@
 //! Asynchronous events.
 
-use softib_provider::{Errno, EventKind};
+use softib_provider::{AsyncEvent, Errno, EventKind, PortEvent};
 
 use super::abi::ibv_async_event;
 use super::completions::CompletionQueue;
@@ -31,6 +31,23 @@ const EVENTS: [(EventKind, u32, Subject); 9] = [
     (EventKind::LastReceiveReached, 16, Subject::QueuePair),
 ];
 
+const PORT_EVENTS: [(PortEvent, u32); 7] = [
+    (PortEvent::Active, 9),
+    (PortEvent::Down, 10),
+    (PortEvent::Lid, 11),
+    (PortEvent::Pkeys, 12),
+    (PortEvent::Manager, 13),
+    (PortEvent::Reregister, 17),
+    (PortEvent::Gid, 18),
+];
+
+fn event_type(event: AsyncEvent) -> Option<u32> {
+    let of_port = PORT_EVENTS.iter().find(|(port, _)| port.code() == (event.kind, event.subtype));
+    of_port
+        .map(|row| row.1)
+        .or_else(|| Some(EVENTS.iter().find(|(kind, ..)| *kind == event.kind)?.1))
+}
+
 #[unsafe(export_name = "softib_ibv_get_async_event")]
 extern "C-unwind" fn ibv_get_async_event(
     context: Option<&Context>,
@@ -42,7 +59,7 @@ extern "C-unwind" fn ibv_get_async_event(
             Ok(event) => event,
             Err(errno) => return fail(errno),
         };
-        if let Some(&(_, event_type, _)) = EVENTS.iter().find(|(kind, ..)| *kind == event.kind) {
+        if let Some(event_type) = event_type(event) {
             into.write(ibv_async_event { element: event.token as usize, event_type });
             return Value(0);
         }

@@ -5,6 +5,8 @@ use std::mem::offset_of;
 
 use softib_provider::{Errno, Error, Result};
 
+use softib_wire::Mtu;
+
 use super::abi::{RawGid, ibv_device_attr, ibv_device_attr_ex, ibv_gid_entry, ibv_port_attr};
 use super::devices::Context;
 use crate::entry::{Code, Growing, Object, Out, Value, given};
@@ -53,6 +55,9 @@ fn device_attributes(context: &Context) -> ibv_device_attr {
         max_ee_init_rd_atom: 0,
         atomic_cap: ATOMIC_WITHIN_ADAPTER,
         _absent_features: [0; _],
+        max_mcast_grp: limits.groups,
+        max_mcast_qp_attach: limits.group_members,
+        max_total_mcast_qp_attach: limits.groups * limits.group_members,
         max_ah: limits.address_handles,
         _fast_regions: [0; _],
         max_srq: limits.shared_receive_queues,
@@ -65,11 +70,19 @@ fn device_attributes(context: &Context) -> ibv_device_attr {
     }
 }
 
-fn port_attributes(context: &Context, number: u8) -> Result<ibv_port_attr> {
-    let (info, port) = (context.inner.info(), context.inner.query_port(number)?);
-    Ok(ibv_port_attr {
+/// Later releases have this after the structure, for speeds that do not fit into `active_speed`.
+#[repr(C)]
+pub struct PortAttributes {
+    c: ibv_port_attr,
+    active_speed_ex: u32,
+}
+
+fn port_attributes(context: &Context, number: u8) -> Result<PortAttributes> {
+    const NDR: u16 = 128;
+    let (info, port) = (context.inner.info(), context.inner.port(number)?.info()?);
+    let c = ibv_port_attr {
         state: port.state as u32,
-        max_mtu: port.mtu as u32,
+        max_mtu: Mtu::B4096 as u32,
         active_mtu: port.mtu as u32,
         gid_tbl_len: info.gid_table_len.into(),
         port_cap_flags: port.capabilities,
@@ -85,17 +98,25 @@ fn port_attributes(context: &Context, number: u8) -> Result<ibv_port_attr> {
         subnet_timeout: port.subnet_timeout,
         init_type_reply: 0,
         active_width: port.width,
-        active_speed: port.speed,
+        active_speed: port.speed.min(NDR) as u8,
         phys_state: port.physical_state,
         link_layer: LINK_LAYER_INFINIBAND,
         flags: 0,
-        port_cap_flags2: 0,
+        port_cap_flags2: port.capabilities_2,
         _padding: 0,
-    })
+    };
+    Ok(PortAttributes { c, active_speed_ex: port.speed.into() })
+}
+
+fn entry_at<T: Copy>(table: &[T], index: u32) -> Result<T> {
+    table
+        .get(index as usize)
+        .copied()
+        .ok_or_else(|| Error::invalid(format!("the port's table has no entry {index}")))
 }
 
 fn gid_entry(context: &Context, port: u32, index: u32) -> Result<ibv_gid_entry> {
-    let gid = context.inner.query_gid(port.try_into().unwrap_or(0), index)?;
+    let gid = entry_at(&context.inner.port(port.try_into().unwrap_or(0))?.gids()?, index)?;
     Ok(ibv_gid_entry {
         gid: RawGid(gid.0),
         gid_index: index,
@@ -130,17 +151,17 @@ entry! {
         into.store(0, size, &attributes).map(|()| Code(0))
     }
 
-    control fn query_port(context: Object<Context>, port: u8, into: Growing<ibv_port_attr>, size: usize) -> Code {
+    control fn query_port(context: Object<Context>, port: u8, into: Growing<PortAttributes>, size: usize) -> Code {
         into.store(0, size, &port_attributes(context.get()?, port)?).map(|()| Code(0))
     }
 
     /// Programs that call this symbol may have been built when the structure was shorter.
-    control fn ibv_query_port(context: Object<Context>, port: u8, into: Growing<ibv_port_attr>) -> Code {
+    control fn ibv_query_port(context: Object<Context>, port: u8, into: Growing<PortAttributes>) -> Code {
         Ok(query_port(context, port, into, offset_of!(ibv_port_attr, port_cap_flags2)))
     }
 
     control fn ibv_query_gid(context: Object<Context>, port: u8, index: u32, into: Out<[u8; 16]>) -> Value {
-        given(into)?.write(context.get()?.inner.query_gid(port, index)?.0);
+        given(into)?.write(gid_entry(context.get()?, port.into(), index)?.gid.0);
         Ok(Value(0))
     }
 
@@ -184,17 +205,12 @@ entry! {
     }
 
     control fn ibv_query_pkey(context: Object<Context>, port: u8, index: u32, into: Out<u16>) -> Value {
-        given(into)?.write(context.get()?.inner.query_pkey(port, index)?.0.to_be());
+        given(into)?.write(entry_at(&context.get()?.inner.port(port)?.pkeys()?, index)?.0.to_be());
         Ok(Value(0))
     }
 
     control fn ibv_get_pkey_index(context: Object<Context>, port: u8, wanted: u16) -> Value {
-        let inner = &context.get()?.inner;
-        for index in 0..inner.info().pkey_table_len {
-            if inner.query_pkey(port, index.into())?.0.to_be() == wanted {
-                return Ok(Value(c_int::from(index)));
-            }
-        }
-        Err(Error::new(Errno::NOENT, "the port does not have that P_Key"))
+        let index = context.get()?.inner.port(port)?.pkeys()?.iter().position(|pkey| pkey.0.to_be() == wanted);
+        Ok(Value(index.ok_or(Error::new(Errno::NOENT, "the port does not have that P_Key"))? as c_int))
     }
 }

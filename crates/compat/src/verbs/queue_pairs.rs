@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use softib_provider::{Capacity, Error, QueuePairSetup, QueueSize, Result};
 use softib_transport::{Access, AttributeMask, Attributes, State};
-use softib_wire::{Mtu, Psn, Qpn, Service};
+use softib_wire::{Gid, Lid, Mtu, Psn, Qpn, Service};
 
 use super::abi::{
     ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_ex, ibv_qp_init_attr, ibv_qp_init_attr_ex,
@@ -227,6 +227,14 @@ entry! {
         let (qp_context, sq_sig_all) = (c.qp_context.get(), queue_pair.signal_all.into());
         setup.map(|setup| setup.write(ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all }));
         Ok(Code(0))
+    }
+
+    control fn ibv_attach_mcast(queue_pair: Object<QueuePair>, group: Option<&[u8; 16]>, lid: u16) -> Code {
+        queue_pair.get()?.inner.set_attached(Gid(*given(group)?), Lid(lid), true).map(|()| Code(0))
+    }
+
+    control fn ibv_detach_mcast(queue_pair: Object<QueuePair>, group: Option<&[u8; 16]>, lid: u16) -> Code {
+        queue_pair.get()?.inner.set_attached(Gid(*given(group)?), Lid(lid), false).map(|()| Code(0))
     }
 
     control fn ibv_destroy_qp(queue_pair: Object<QueuePair>) -> Code {

@@ -1,10 +1,11 @@
 //! Every command and its reply. A `block` is an offset into a process's queue window.
 
 use softib_transport::{Access, Address, AttributeMask, Attributes};
-use softib_wire::{Gid, Guid, Lid, Mtu, Pkey, Qpn, Service};
+use softib_wire::mad::gs::{controller_profile, service_entry};
+use softib_wire::{Gid, Guid, Lid, Mtu, Qpn, Service};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
-use super::Command;
+use super::{AgentSetup, Command};
 use crate::memory::Probe;
 use crate::shared::EventMask;
 
@@ -35,8 +36,8 @@ commands! {
     5 Attach -> Attached;
     6 ListDevices -> ();
     7 QueryPort -> PortInfo;
-    8 QueryGid -> Gid;
-    9 QueryPkey -> Pkey;
+    8 QueryGids -> ();
+    9 QueryPkeys -> ();
     10 OpenContext -> ContextOpened;
     11 CloseContext -> ();
     12 RefillEvents -> ();
@@ -51,6 +52,13 @@ commands! {
     21 QueryQueuePair -> Attributes;
     22 OpenLink -> LinkOpened;
     23 Destroy -> ();
+    24 AttachMulticast -> ();
+    25 OpenMadPort -> Handle;
+    26 RegisterAgent -> u32;
+    27 UnregisterAgent -> ();
+    28 CancelMad -> ();
+    29 PublishController -> Handle;
+    30 ReportLayout -> ();
 }
 
 /// The daemon's name for an object. It is unique in the fabric and is checked on every use.
@@ -85,7 +93,7 @@ impl std::fmt::Display for Name {
 }
 
 /// The values are those of `enum ibv_port_state` and of management records.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, TryFromBytes, IntoBytes, Immutable)]
 #[repr(u8)]
 pub enum PortState {
     Down = 1,
@@ -93,6 +101,9 @@ pub enum PortState {
     Armed = 3,
     Active = 4,
 }
+
+pub type ControllerProfile = [u8; controller_profile::LEN];
+pub type ServiceEntry = [u8; service_entry::LEN];
 
 impl Hello {
     pub fn this_version() -> Self {
@@ -110,6 +121,9 @@ records! {
     /// The reply's descriptor is a file that holds the fabric's status as JSON.
     struct Report {}
 
+    /// Likewise, for what the fabric was started with and the links that are down.
+    struct ReportLayout {}
+
     struct Shutdown {}
 
     /// Makes the caller a process that can own objects. Its descriptor is `/proc/self/mem`.
@@ -118,7 +132,8 @@ records! {
     /// The descriptors are the key table, the process's arena, and its doorbell.
     struct Attached { block: u64, process: Handle, padding: u32 }
 
-    /// The reply's trailer holds a [`DeviceInfo`] for each, as many as fit from `first` on.
+    /// The reply's trailer holds a [`DeviceInfo`] for each, as many as fit from `first` on. The
+    /// request's trailer may name a host, whose adapters are then the only ones.
     struct ListDevices { first: u32 }
 
     struct DeviceInfo {
@@ -127,36 +142,58 @@ records! {
         name: Name,
         vendor: u32,
         part: u32,
+        /// Its place among all the adapters of the fabric.
+        index: u32,
         gid_table_len: u16,
         pkey_table_len: u16,
         ports: u8,
-        padding: [u8; 3],
+        padding: [u8; 7],
     }
 
     struct QueryPort { device: Guid, port: u8, padding: [u8; 7] }
 
     struct PortInfo {
+        guid: Guid,
+        prefix: u64,
         capabilities: u32,
+        capabilities_2: u16,
         lid: Lid,
         sm_lid: Lid,
         pkey_violations: u16,
         qkey_violations: u16,
+        /// The nominal rate of the link, in Gb/s.
+        gigabits: u16,
+        /// These three are coded as in `struct ibv_port_attr`.
+        speed: u16,
+        width: u8,
+        virtual_lanes: u8,
         state: PortState,
         physical_state: u8,
         mtu: Mtu,
         lmc: u8,
         sm_service_level: u8,
         subnet_timeout: u8,
-        /// These three are coded as in `struct ibv_port_attr`.
-        width: u8,
-        speed: u8,
-        virtual_lanes: u8,
-        padding: [u8; 3],
+        padding: [u8; 6],
     }
 
-    struct QueryGid { port: QueryPort, index: u64 }
+    /// For both, the reply's trailer is the whole table.
+    struct QueryGids { port: QueryPort }
+    struct QueryPkeys { port: QueryPort }
 
-    struct QueryPkey { port: QueryPort, index: u64 }
+    /// The reply's descriptor is a stream of datagrams. The port is open until that is closed.
+    struct OpenMadPort { port: QueryPort }
+
+    struct RegisterAgent { setup: AgentSetup, port: Handle, padding: u32 }
+
+    struct UnregisterAgent { port: Handle, agent: u32 }
+
+    /// `transaction` is the lower half of the request's id.
+    struct CancelMad { port: Handle, agent: u32, transaction: u32, class: u8, padding: [u8; 3] }
+
+    /// Adds an I/O controller, or replaces `controller`. The trailer lists its service entries.
+    struct PublishController { profile: ControllerProfile, context: Handle, controller: Handle }
+
+    struct AttachMulticast { gid: Gid, queue_pair: Handle, lid: Lid, attach: bool, padding: u8 }
 
     /// Opens a new context, or joins the one that `token` names.
     struct OpenContext { device: Guid, events: EventMask, token: Handle, padding: u32 }
@@ -257,6 +294,7 @@ records! {
         mtu: Mtu,
         /// A send that finds no receive may wait for one.
         patient: bool,
-        padding: [u8; 6],
+        path_bits: u8,
+        padding: [u8; 5],
     }
 }

@@ -4,12 +4,14 @@
 //! descriptors alongside. A reply repeats its request's number, since replies may be deferred.
 
 mod commands;
+mod datagrams;
 mod socket;
 
 use std::os::fd::OwnedFd;
 
 pub use commands::*;
-pub use socket::{MAX_MESSAGE_LEN, SOCKET_NAME, connect, listen, receive, send};
+pub use datagrams::*;
+pub use socket::{MAX_MESSAGE_LEN, SOCKET_NAME, connect, listen, receive, send, try_receive};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 use crate::{Errno, Error, Result};

@@ -22,7 +22,7 @@ const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 
 /// A socket's path has room for 107 bytes, so it goes through the folder's descriptor.
 fn socket_in(folder: BorrowedFd<'_>, flags: SocketFlags) -> Result<(OwnedFd, SocketAddrUnix)> {
-    let path = format!("/proc/self/fd/{}/{SOCKET_NAME}", folder.as_raw_fd());
+    let path = format!("/proc/thread-self/fd/{}/{SOCKET_NAME}", folder.as_raw_fd());
     let flags = flags | SocketFlags::CLOEXEC;
     let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
     Ok((socket, SocketAddrUnix::new(path)?))
@@ -59,11 +59,20 @@ pub fn send(socket: impl AsFd, message: &Message) -> Result<()> {
 /// Reads one message, using `buffer` of [`MAX_MESSAGE_LEN`] bytes. The other end closing is
 /// `ECONNRESET`, and lengths that do not add up are `EPROTO`.
 pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> Result<Message> {
+    receive_with(socket.as_fd(), buffer, RecvFlags::empty())
+}
+
+/// Like [`receive`], but it never waits.
+pub fn try_receive(socket: impl AsFd, buffer: &mut [u8]) -> Result<Message> {
+    receive_with(socket.as_fd(), buffer, RecvFlags::DONTWAIT)
+}
+
+fn receive_with(socket: BorrowedFd<'_>, buffer: &mut [u8], flags: RecvFlags) -> Result<Message> {
     let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = retry_on_intr(|| {
         let parts = &mut [IoSliceMut::new(buffer)];
-        rustix::net::recvmsg(&socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC)
+        rustix::net::recvmsg(socket, parts, &mut control, flags | RecvFlags::CMSG_CLOEXEC)
     })?;
     let mut descriptors = Vec::new();
     for message in control.drain() {

@@ -9,6 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 use super::window::Block;
 use super::{Counter, Window};
 use crate::Result;
+use crate::protocol::Handle;
 
 /// An event's type, which is also its bit in an [`EventMask`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
@@ -19,10 +20,46 @@ pub enum EventKind {
     CompletionQueueError = 0x04,
     WorkQueueCatastrophe = 0x05,
     InternalError = 0x08,
+    PortStateChange = 0x09,
     InvalidRequest = 0x10,
     AccessViolation = 0x11,
     LastReceiveReached = 0x13,
     ReceiveLimitReached = 0x14,
+    ClientReregister = 0x16,
+    PortManagement = 0x1d,
+}
+
+impl EventKind {
+    /// Whether its subject is a port's number, and not an object.
+    pub fn is_of_port(self) -> bool {
+        matches!(self, Self::PortStateChange | Self::ClientReregister | Self::PortManagement)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PortEvent {
+    Down,
+    Active,
+    Reregister,
+    Lid,
+    Gid,
+    Pkeys,
+    Manager,
+}
+
+impl PortEvent {
+    /// Its type and subtype.
+    pub const fn code(self) -> (EventKind, u8) {
+        match self {
+            Self::Down => (EventKind::PortStateChange, 1),
+            Self::Active => (EventKind::PortStateChange, 4),
+            Self::Reregister => (EventKind::ClientReregister, 0),
+            Self::Lid => (EventKind::PortManagement, 1),
+            Self::Gid => (EventKind::PortManagement, 2),
+            Self::Pkeys => (EventKind::PortManagement, 3),
+            Self::Manager => (EventKind::PortManagement, 4),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -44,6 +81,12 @@ pub struct QueuedEvent {
     pub subtype: u8,
     /// The handle of an object, or the number of a port.
     pub subject: u32,
+}
+
+impl QueuedEvent {
+    pub fn concerns(&self, object: Handle) -> bool {
+        self.subject == object.0 && !self.kind.is_of_port()
+    }
 }
 
 const ENTRIES: u32 = 128;

@@ -111,7 +111,7 @@ impl KeyTable {
 
     /// A descriptor that cannot be used to write.
     pub fn share(&self) -> Result<OwnedFd> {
-        let path = format!("/proc/self/fd/{}", self.window.file().as_raw_fd());
+        let path = format!("/proc/thread-self/fd/{}", self.window.file().as_raw_fd());
         rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
             .map_err(Error::during("reopen the key table"))
     }

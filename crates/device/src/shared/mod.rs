@@ -31,7 +31,7 @@ pub use allocator::{Allocation, Allocator};
 pub use channel::{Channel, Counter};
 pub use completion_queue::{Carried, CompletionQueue, Entry, Lane, Polled, Reservation};
 pub use completion_reader::CompletionReader;
-pub use event_queue::{EventKind, EventMask, EventQueue, QueuedEvent};
+pub use event_queue::{EventKind, EventMask, EventQueue, PortEvent, QueuedEvent};
 pub use keys::{KeyTable, Liveness, Region, Stamp};
 pub use link::{Intent, Link, Tally};
 pub use process::{Hazard, ProcessBlock};

@@ -19,6 +19,8 @@ shared! {
 
     struct Header {
         hazards: [HazardSlot; HAZARDS],
+/// The daemon has stopped serving the process, which is to act as if the daemon had died.
+evicted: AtomicU64,
         /// A bit for each word of `bells` that has one set.
         summary: [AtomicU64; BELL_WORDS / 64],
         bells: [AtomicU64; BELL_WORDS],
@@ -37,6 +39,15 @@ impl ProcessBlock {
 
     pub fn open(window: &Arc<Window>, offset: u64) -> Result<Self> {
         window.block(offset, Self::LEN).map(Self)
+    }
+
+    pub fn evict(&self) {
+        self.0.evicted.store(1, SeqCst);
+    }
+
+    #[inline]
+    pub fn is_evicted(&self) -> bool {
+        self.0.evicted.load(SeqCst) != 0
     }
 
     /// Returns whether the daemon must be woken, which is so unless the bell was ringing already.

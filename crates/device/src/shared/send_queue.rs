@@ -75,7 +75,7 @@ impl Posted {
     }
 }
 
-/// An entry is the request, its ticket, a count of segments or inline bytes, and then those.
+/// An entry is the request, its ticket plus one, a count of segments or inline bytes, and then those.
 const TICKET_AT: usize = size_of::<SendWork>();
 const BODY_AT: usize = TICKET_AT + 8;
 
@@ -137,7 +137,7 @@ impl SendQueue {
             }
         };
         self.block.write(entry, &[*work]);
-        self.block.write(entry + TICKET_AT, &[ticket, count as u32]);
+        self.block.write(entry + TICKET_AT, &[ticket.wrapping_add(1), count as u32]);
         self.block.posted.store(ticket.wrapping_add(1), SeqCst);
     }
 
@@ -150,7 +150,9 @@ impl SendQueue {
             return false;
         };
         let inline = work.flags.contains(SendFlags::INLINE);
-        if found != ticket || count > if inline { self.max_inline } else { self.max_segments } {
+        if found != ticket.wrapping_add(1)
+            || count > if inline { self.max_inline } else { self.max_segments }
+        {
             return false;
         }
         into.work = work;

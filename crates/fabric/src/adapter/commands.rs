@@ -12,7 +12,9 @@ use crate::subnet::{Port, PortId};
 const DEVICES_IN_A_REPLY: usize = 512;
 
 fn decode<C: Command>(request: &Message) -> Result<C> {
-    if request.trailer.is_empty() || C::CODE == Register::CODE {
+    if request.trailer.is_empty()
+        || [Register::CODE, ListDevices::CODE, PublishController::CODE].contains(&C::CODE)
+    {
         return request.core(C::NAME);
     }
     Err(Error::invalid(format!("{} takes no trailer", C::NAME)))
@@ -24,11 +26,6 @@ fn done() -> Message {
 
 fn with_tickets(tickets: Vec<u32>) -> Message {
     done().with_trailer(&tickets)
-}
-
-fn entry<T: Copy>(table: &[T], index: u64, name: &str) -> Result<T> {
-    let found = usize::try_from(index).ok().and_then(|index| table.get(index));
-    found.copied().ok_or_else(|| Error::invalid(format!("there is no {name} at index {index}")))
 }
 
 impl Adapters {
@@ -47,22 +44,31 @@ impl Adapters {
         }
         let reply = match request.code {
             ListDevices::CODE => {
-                let rest =
-                    self.subnet.adapters().skip(decode::<ListDevices>(request)?.first as usize);
-                done().with_trailer(
-                    &rest.take(DEVICES_IN_A_REPLY).map(|(_, info)| info).collect::<Vec<_>>(),
-                )
+                let first = decode::<ListDevices>(request)?.first as usize;
+                let adapters = match &*String::from_utf8_lossy(&request.trailer) {
+                    "" => self.subnet.adapters().to_vec(),
+                    host => self.subnet.adapters_of(host)?,
+                };
+                let rest = adapters.iter().skip(first).take(DEVICES_IN_A_REPLY);
+                done()
+                    .with_trailer(&rest.map(|&id| self.subnet.device_info(id)).collect::<Vec<_>>())
             }
-            QueryPort::CODE => {
-                Message::reply(&self.subnet.port_info(self.queried_port(decode(request)?)?))
+            QueryPort::CODE => Message::reply(&self.queried_port(decode(request)?)?.summary()),
+            QueryGids::CODE => {
+                done().with_trailer(&[self.queried_port(decode::<QueryGids>(request)?.port)?.gid()])
             }
-            QueryGid::CODE => {
-                let QueryGid { port, index } = decode(request)?;
-                Message::reply(&entry(&[self.queried_port(port)?.gid], index, "GID")?)
+            QueryPkeys::CODE => {
+                done().with_trailer(self.queried_port(decode::<QueryPkeys>(request)?.port)?.pkeys())
             }
-            QueryPkey::CODE => {
-                let QueryPkey { port, index } = decode(request)?;
-                Message::reply(&entry(&self.queried_port(port)?.pkeys, index, "P_Key")?)
+            OpenMadPort::CODE => self.open_mad_port(decode(request)?)?,
+            RegisterAgent::CODE => Message::reply(&self.register_agent(decode(request)?)?),
+            UnregisterAgent::CODE => self.unregister_agent(decode(request)?).map(|()| done())?,
+            CancelMad::CODE => self.cancel_mad(decode(request)?).map(|()| done())?,
+            PublishController::CODE => {
+                Message::reply(&self.publish_controller(caller, decode(request)?, request)?)
+            }
+            AttachMulticast::CODE => {
+                self.attach_multicast(caller, decode(request)?).map(|()| done())?
             }
             OpenContext::CODE => self.open_context(caller, decode(request)?)?,
             CloseContext::CODE => {
@@ -113,6 +119,12 @@ impl Adapters {
                 let kind = self.registry.get(object).ok_or_else(gone)?.kind;
                 self.home_of(caller, object, kind)?;
                 self.registry.check_unused(object)?;
+                if self.queue_pairs.get(&object).is_some_and(|found| found.datagrams.groups > 0) {
+                    return Err(Error::new(
+                        Errno::BUSY,
+                        "the queue pair is attached to a multicast group",
+                    ));
+                }
                 return Ok(self.destroy(object, kind).map(with_tickets));
             }
             code => return Err(Error::new(Errno::NOSYS, format!("there is no command {code}"))),

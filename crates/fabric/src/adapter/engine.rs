@@ -3,40 +3,25 @@
 //! A packet is delivered as soon as it is made, and is answered before its sender makes another.
 //! So requests take effect one after the other, just as on the direct path.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use softib_device::protocol::Handle;
-use softib_device::shared::{Claimant, EventKind};
-use softib_transport::{Dropped, Outgoing, State, Traffic};
-use softib_wire::{Headers, Packet, Service};
+use softib_device::shared::EventKind;
+use softib_transport::{Address, Dropped, Outgoing, State, Traffic};
+use softib_wire::mad::sm::trap;
+use softib_wire::{Headers, Opcode, Packet, Qpn, Service};
 
 use super::Adapters;
-use crate::subnet::Path;
+use super::datagrams::{PARKED_RETRY, Parked};
+use crate::management::Arrival;
+use crate::subnet::{Load, Path};
 
 /// The packets that one queue pair may send in a turn, and all of them between looks for commands.
 const TURN: u32 = 64;
 const ROUND: u32 = 256;
 
-const PARKED_RETRY: Duration = Duration::from_micros(50);
-/// A poster that keeps a datagram queue's gate shut for longer is taken to be stopped. Going
-/// round it costs only the order of that queue's completions.
-const PARKED_LIMIT: Duration = Duration::from_millis(100);
-
-/// A datagram that waits for a poster to finish delivering another to the same queue pair.
-pub struct Parked {
-    path: Path,
-    headers: Headers,
-    payload: Vec<u8>,
-    since: Instant,
-}
-
 impl Adapters {
-    /// When [`Adapters::work`] next has something to do.
-    pub fn deadline(&self, now: Instant) -> Option<Instant> {
-        self.schedule.deadline(now)
-    }
-
-    pub fn work(&mut self) {
+    pub(super) fn run_engine(&mut self) {
         let mut spent = 0;
         while spent < ROUND {
             let now = Instant::now();
@@ -49,13 +34,16 @@ impl Adapters {
     pub(super) fn run(&mut self, handle: Handle, now: Instant) -> u32 {
         let mut budget = TURN;
         self.send_responses(handle, now, &mut budget);
+        self.deliver_waiting(handle, now);
         self.tend_receives(handle);
         if self.claim_sends(handle, now) {
             self.send_requests(handle, now, &mut budget);
             self.offer_path(handle, now);
         }
         let queue_pair = &self.queue_pairs[&handle];
-        let parked = queue_pair.parked.as_ref().map(|_| now + PARKED_RETRY);
+        let datagrams = &queue_pair.datagrams;
+        let parked = (datagrams.parked.is_some() || !datagrams.waiting.is_empty())
+            .then(|| now + PARKED_RETRY);
         let deadlines = [queue_pair.transport.deadline(), queue_pair.path.deadline(), parked];
         self.schedule.set_timer(handle, deadlines.into_iter().flatten().min());
         TURN - budget
@@ -91,7 +79,7 @@ impl Adapters {
             let response =
                 self.step(handle, |transport, host| transport.next_response(host, &mut buffer));
             if let Some(Outgoing { packet, address }) = response
-                && let Some(path) = self.carry(handle, &address, &packet)
+                && let Some(path) = self.carry(handle, &address, &packet, now)
                 && let Some(target) = self.target(&path, &packet.headers)
             {
                 self.deliver(target, &path, &packet, now);
@@ -118,8 +106,8 @@ impl Adapters {
             {
                 Some(Outgoing { packet, address }) => {
                     *budget -= 1;
-                    if let Some(path) = self.carry(handle, &address, &packet) {
-                        self.deliver_request(handle, path, &packet, now, now);
+                    if let Some(path) = self.carry(handle, &address, &packet, now) {
+                        self.deliver_request(handle, path, &packet, now);
                     }
                 }
                 // Time runs out only for a queue pair with nothing else to do, so a busy daemon
@@ -139,66 +127,77 @@ impl Adapters {
 
     /// Returns whether no datagram is parked any longer.
     fn unpark(&mut self, handle: Handle, now: Instant) -> bool {
-        if let Some(parked) = self.queue_pair_mut(handle).parked.take() {
-            let packet = Packet { headers: parked.headers, payload: &parked.payload };
-            self.deliver_request(handle, parked.path, &packet, parked.since, now);
+        if let Some(parked) = self.queue_pair_mut(handle).datagrams.parked.take() {
+            self.deliver_request(handle, parked.path, &parked.packet(), now);
         }
-        self.queue_pairs[&handle].parked.is_none()
+        self.queue_pairs[&handle].datagrams.parked.is_none()
     }
 
-    /// Puts a packet on the wire, and returns its path if it gets anywhere.
+    /// Puts a packet on the wire, and returns its path if it is yet to be delivered at some port.
     fn carry(
         &mut self,
         sender: Handle,
-        address: &softib_transport::Address,
+        address: &Address,
         packet: &Packet<'_>,
+        now: Instant,
     ) -> Option<Path> {
         let from = self.queue_pairs[&sender].port();
-        let traffic = Traffic { packets: 1, bytes: packet.encoded_len() as u64 };
+        let route = self.subnet.route(from, address);
         self.engine_packets += 1;
-        self.subnet.count(from, &self.subnet.route(from, address)?, traffic);
-        self.subnet.path(from, address)
+        if route.destination.is_multicast() && packet.headers.opcode.service() == Service::Ud {
+            self.multicast(from, route, packet, now);
+            return None;
+        }
+        let trace =
+            self.subnet.trace(from, route.destination, Load::data(&route, packet.payload.len()));
+        self.subnet.count(
+            &trace,
+            &route,
+            Traffic { packets: 1, bytes: packet.encoded_len() as u64 },
+        );
+        self.subnet.arrival(&trace, route)
     }
 
     fn target(&self, path: &Path, headers: &Headers) -> Option<Handle> {
         self.queue_pair_at(path.to, headers.destination)
     }
 
-    fn deliver_request(
-        &mut self,
-        sender: Handle,
-        path: Path,
-        packet: &Packet<'_>,
-        since: Instant,
-        now: Instant,
-    ) {
-        let Some(target) = self.target(&path, &packet.headers) else { return };
-        let found = &self.queue_pairs[&target];
-        if found.transport.service() != Service::Ud {
-            // A packet from a stranger must not act on state that a poster is using.
-            if self.withdraw_inbound(target, Some(sender)) {
-                self.deliver(target, &path, packet, now);
-                self.queue_pair_mut(sender).awaited = Some(target);
-            }
-            return;
-        }
-
-        let receives = found.receives;
-        if self.receive_queues[&receives].shared.close_gate(Claimant::ENGINE)
-            || now - since > PARKED_LIMIT
+    fn deliver_request(&mut self, sender: Handle, path: Path, packet: &Packet<'_>, now: Instant) {
+        let headers = packet.headers;
+        if let (Qpn::GENERAL, Opcode::DATAGRAM, Ok(mad)) =
+            (headers.destination, headers.opcode, packet.payload.try_into())
         {
+            // Acting on it may withdraw links, which cannot be done in the middle of a turn.
+            return self.management.arrivals.push_back(Arrival {
+                path,
+                entry: path.to.number,
+                headers,
+                mad,
+            });
+        }
+        let Some(target) = self.target(&path, &headers) else { return };
+        if self.queue_pairs[&target].transport.service() == Service::Ud {
+            if !self.try_deliver_datagram(target, &path, packet, now) {
+                self.queue_pair_mut(sender).datagrams.parked =
+                    Some(Box::new(Parked::new(path, packet)));
+            }
+        // A packet from a stranger must not act on state that a poster is using.
+        } else if self.withdraw_inbound(target, Some(sender)) {
             self.deliver(target, &path, packet, now);
-            self.receive_queues[&receives].shared.open_gate(Claimant::ENGINE);
-        } else {
-            let parked =
-                Parked { path, headers: packet.headers, payload: packet.payload.to_vec(), since };
-            self.queue_pair_mut(sender).parked = Some(Box::new(parked));
+            self.queue_pair_mut(sender).awaited = Some(target);
         }
     }
 
-    fn deliver(&mut self, target: Handle, path: &Path, packet: &Packet<'_>, now: Instant) {
+    pub(super) fn deliver(
+        &mut self,
+        target: Handle,
+        path: &Path,
+        packet: &Packet<'_>,
+        now: Instant,
+    ) {
+        let headers = &packet.headers;
         let outcome = self.step(target, |transport, host| {
-            let is_response = packet.headers.opcode.operation().is_response();
+            let is_response = headers.opcode.operation().is_response();
             transport.receive(
                 now,
                 &path.route,
@@ -206,11 +205,17 @@ impl Adapters {
                 if is_response { host } else { host.responding() },
             )
         });
-        let Some(port) = self.subnet.port_mut(path.to) else { return };
-        match outcome {
-            Err(Dropped::Pkey) => port.pkey_violations = port.pkey_violations.saturating_add(1),
-            Err(Dropped::Qkey) => port.qkey_violations = port.qkey_violations.saturating_add(1),
-            _ => {}
-        }
+        let (number, key) = match outcome {
+            Err(Dropped::Pkey) => (trap::BAD_PKEY, headers.pkey.0.into()),
+            Err(Dropped::Qkey) => (trap::BAD_QKEY, headers.qkey),
+            _ => return,
+        };
+        self.subnet.refuse_key(
+            path.to,
+            number,
+            key,
+            &path.route,
+            [headers.source, headers.destination],
+        );
     }
 }

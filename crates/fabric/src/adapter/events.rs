@@ -6,10 +6,11 @@ use std::sync::Arc;
 use softib_device::Result;
 use softib_device::protocol::Handle;
 use softib_device::shared::{
-    Allocation, Allocator, Counter, EventKind, EventMask, EventQueue, QueuedEvent,
+    Allocation, Allocator, Counter, EventKind, EventMask, EventQueue, PortEvent, QueuedEvent,
 };
 
 use super::Adapters;
+use crate::subnet::PortId;
 
 /// A program that never reads its events costs the daemon no more than this many.
 const MAX_BACKLOG: usize = 1 << 18;
@@ -68,13 +69,32 @@ impl Adapters {
         }
     }
 
+    /// Tells every process that has the adapter open.
+    pub(super) fn raise_port_events(&mut self, mut events: Vec<(PortId, PortEvent)>) {
+        if events.is_empty() {
+            return;
+        }
+        events.sort_by_key(|(port, _)| port.node);
+        for context in self.contexts.values_mut() {
+            let own =
+                events[events.partition_point(|(port, _)| port.node < context.adapter)..].iter();
+            for (port, event) in own.take_while(|(port, _)| port.node == context.adapter) {
+                let ((kind, subtype), subject) = (event.code(), port.number.into());
+                context
+                    .holders
+                    .values_mut()
+                    .for_each(|sink| sink.push(QueuedEvent { kind, subtype, subject }));
+            }
+        }
+    }
+
     /// Oldest first, so that destroying objects in the order of their events costs little each.
     /// Any that stay are skipped by the library, which no longer knows the handle.
     pub(super) fn forget_events_of(&mut self, object: Handle) {
         const SEARCHED: usize = 1024;
         if let Some(EventSink { backlog, .. }) = self.sink_of(object) {
             while let Some(index) =
-                backlog.iter().take(SEARCHED).position(|event| event.subject == object.0)
+                backlog.iter().take(SEARCHED).position(|event| event.concerns(object))
             {
                 backlog.remove(index);
             }

@@ -9,22 +9,26 @@ use softib_device::protocol::{Handle, LinkOpened, Message, OpenLink};
 use softib_device::shared::{self, Allocation, Claimant, Intent, SegmentList};
 use softib_device::{Errno, Error, Result};
 use softib_transport::{Address, RETRY_FOREVER, ReceiveRequest};
-use softib_wire::{Qpn, Service};
+use softib_wire::{Mtu, Qpn, Service};
 
 use super::Adapters;
 use super::processes::duplicate;
 use super::registry::Kind;
-use crate::subnet::{Path, PortId};
+use crate::subnet::{Load, Path, PortId, Trace};
 
 /// The most destinations that one datagram queue pair reaches directly.
 const MAX_LINKS: usize = 1024;
 
 /// Where a link's requests would go, and its responses come back.
-#[derive(Clone, Copy)]
 struct Course {
     target: Handle,
-    out: Path,
-    back: Option<Path>,
+    out: Leg,
+    back: Option<Leg>,
+}
+
+struct Leg {
+    trace: Trace,
+    path: Path,
 }
 
 pub struct Link {
@@ -44,18 +48,27 @@ impl Adapters {
         (self.queue_pairs[&handle].port() == port).then_some(handle)
     }
 
+    fn leg(&self, from: PortId, address: &Address, mtu: Mtu) -> Option<Leg> {
+        let route = self.subnet.route(from, address);
+        let trace =
+            self.subnet.trace(from, route.destination, Load::data(&route, mtu.bytes() as usize));
+        Some(Leg { path: self.subnet.arrival(&trace, route)?, trace })
+    }
+
     /// The course of the sender's packets, if the engine would deliver them without incident.
     fn clear_course(&self, handle: Handle, (address, number): (Address, Qpn)) -> Option<Course> {
         let sender = &self.queue_pairs[&handle];
-        let out = self.subnet.path(sender.port(), &address)?;
-        let target_handle = self.queue_pair_at(out.to, number)?;
+        let out = self.leg(sender.port(), &address, sender.transport.attributes().mtu)?;
+        let target_handle = self.queue_pair_at(out.path.to, number)?;
         let target = &self.queue_pairs[&target_handle];
         let (ours, theirs) = (sender.transport.attributes(), target.transport.attributes());
         let (service, owner) = (sender.transport.service(), &self.processes[&target.home.process]);
 
-        let back = self.subnet.path(out.to, &theirs.address).filter(|_| service == Service::Rc);
+        let back =
+            self.leg(out.path.to, &theirs.address, ours.mtu).filter(|_| service == Service::Rc);
         let answered =
-            back.and_then(|back| self.queue_pair_at(back.to, theirs.destination)) == Some(handle);
+            back.as_ref().and_then(|back| self.queue_pair_at(back.path.to, theirs.destination))
+                == Some(handle);
         let sole = || target.inbound.iter().all(|link| self.links[link].sender == handle);
         let agreed = match service {
             Service::Rc => answered && ours.send_psn == theirs.receive_psn && sole(),
@@ -64,8 +77,8 @@ impl Adapters {
             Service::Ud => true,
         };
         let pkeys = (
-            self.subnet.pkey(out.from, ours.pkey_index)?,
-            self.subnet.pkey(out.to, theirs.pkey_index)?,
+            self.subnet.pkey(sender.port(), ours.pkey_index)?,
+            self.subnet.pkey(target.port(), theirs.pkey_index)?,
         );
         let queues = [sender.send_completions, target.receive_completions];
         let clear = agreed
@@ -106,12 +119,12 @@ impl Adapters {
             self.completion_queues.get_mut(&target.receive_completions).ok_or_else(refusal)?;
         let lane = queue.hold_lane(&self.processes[&target.home.process], caller)?;
 
+        let target = course.target;
         let link = self.registry.fresh_handle(|link| self.links.contains_key(link));
         self.links
             .insert(link, Link { sender: handle, key, course, lane, doomed: false, shared, space });
         self.queue_pair_mut(handle).path.links.insert(key, link);
-        let target = self.queue_pair_mut(course.target);
-        target.inbound.insert(link);
+        self.queue_pair_mut(target).inbound.insert(link);
         self.describe(link)
     }
 
@@ -124,7 +137,7 @@ impl Adapters {
             (&self.processes[&target.home.process], &self.receive_queues[&target.receives]);
         let completions = &self.completion_queues[&target.receive_completions];
         let channel = completions.channel.map(|channel| &self.channels[&channel]);
-        let (service, route) = (sender.transport.service(), link.course.out.route);
+        let (service, route) = (sender.transport.service(), link.course.out.path.route);
         let opened = LinkOpened {
             link_block: link.space.offset(),
             receive_block: receives.space.offset(),
@@ -155,6 +168,7 @@ impl Adapters {
             address: link.key.0,
             mtu: ours.mtu,
             patient: service == Service::Rc && ours.rnr_retry == RETRY_FOREVER,
+            path_bits: route.path_bits,
             padding: [0; _],
         };
         let counter = channel.map(|channel| duplicate(&channel.shared.counter));
@@ -173,19 +187,25 @@ impl Adapters {
     pub(super) fn collect(&mut self, handle: Handle) {
         let Some(link) = self.links.get_mut(&handle) else { return };
         let (tally, sender, Course { target, out, back }) =
-            (link.shared.collect(), link.sender, link.course);
+            (link.shared.collect(), link.sender, &link.course);
         if tally == shared::Tally::default() {
             return;
         }
+        self.subnet.count(&out.trace, &out.path.route, tally.requests);
+        if let Some(back) = back {
+            self.subnet.count(&back.trace, &back.path.route, tally.responses);
+        }
+        let target = *target;
         self.direct_messages = self.direct_messages.wrapping_add(tally.messages);
         let transport = &mut self.queue_pair_mut(sender).transport;
         transport.skip_sent(tally.sequence_numbers as u32);
         let next = transport.attributes().send_psn;
         self.queue_pair_mut(target).transport.skip_received(next, tally.messages as u32);
-        self.subnet.count(out.from, &out.route, tally.requests);
-        if let Some(back) = back {
-            self.subnet.count(back.from, &back.route, tally.responses);
-        }
+    }
+
+    pub(super) fn collect_all(&mut self) {
+        let links: Vec<_> = self.links.keys().copied().collect();
+        links.into_iter().for_each(|link| self.collect(link));
     }
 
     /// With the poster out of the way: accounts for its work, and finishes what it left undone.

@@ -2,10 +2,13 @@
 
 mod commands;
 mod completions;
+mod datagrams;
 mod engine;
 mod events;
 mod host;
 mod links;
+mod mad_ports;
+mod management;
 mod path;
 mod processes;
 mod queue_pairs;
@@ -14,21 +17,29 @@ mod registry;
 mod report;
 mod schedule;
 
+use std::rc::Rc;
+use std::time::Instant;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 use softib_device::Result;
-use softib_device::protocol::Handle;
+use softib_device::protocol::{Handle, MAX_MESSAGE_LEN};
 use softib_device::shared::KeyTable;
 use softib_wire::Qpn;
 
 use self::completions::{Channel, CompletionQueue};
+use self::datagrams::Attachments;
 use self::host::Effect;
 use self::links::Link;
+use self::mad_ports::MadPort;
 use self::processes::{Context, Process};
 use self::queue_pairs::{QueuePair, ReceiveQueue};
 use self::regions::Regions;
 use self::registry::Registry;
 use self::schedule::Schedule;
 use crate::Options;
+use crate::management::Management;
+use crate::manager::Manager;
+use crate::poller::Poller;
 use crate::subnet::{NodeId, Subnet};
 
 type Table<T> = FxHashMap<Handle, T>;
@@ -36,8 +47,13 @@ type Table<T> = FxHashMap<Handle, T>;
 /// The handles that objects hold of each other are valid: the registry keeps an object alive while
 /// another depends on it, and a process outlives its objects.
 pub struct Adapters {
-    options: Options,
+    packets_only: bool,
+    poller: Rc<Poller>,
     subnet: Subnet,
+    management: Management,
+    manager: Option<Manager>,
+    mad_ports: Table<MadPort>,
+    attachments: Attachments,
     registry: Registry,
     processes: Table<Process>,
     contexts: Table<Context>,
@@ -56,15 +72,27 @@ pub struct Adapters {
     /// Scratch space, kept to save allocating it for each packet.
     effects: Vec<Effect>,
     buffers: [Vec<u8>; 2],
+    stream_buffer: Vec<u8>,
     direct_messages: u64,
     engine_packets: u64,
 }
 
 impl Adapters {
-    pub fn new(options: Options) -> Result<Self> {
+    pub fn new(options: Options, poller: Rc<Poller>) -> Result<Self> {
+        let (mut subnet, mut management) = (Subnet::new(options.topology), Management::default());
+        let manager = (!options.unmanaged)
+            .then(|| Manager::start(&mut subnet, &mut management.agents))
+            .transpose()?;
+        // Nobody was there to see the fabric come up.
+        subnet.news = Default::default();
         Ok(Self {
-            options,
-            subnet: Subnet::default_fabric(),
+            packets_only: options.packets_only,
+            poller,
+            subnet,
+            management,
+            manager,
+            mad_ports: Table::default(),
+            attachments: Attachments::default(),
             registry: Registry::default(),
             processes: Table::default(),
             contexts: Table::default(),
@@ -80,9 +108,20 @@ impl Adapters {
             schedule: Schedule::default(),
             effects: Vec::new(),
             buffers: Default::default(),
+            stream_buffer: vec![0; MAX_MESSAGE_LEN],
             direct_messages: 0,
             engine_packets: 0,
         })
+    }
+
+    /// When [`Adapters::work`] next has something to do.
+    pub fn deadline(&self, now: Instant) -> Option<Instant> {
+        [self.schedule.deadline(now), self.management_deadline(now)].into_iter().flatten().min()
+    }
+
+    pub fn work(&mut self) {
+        self.run_engine();
+        self.manage(Instant::now());
     }
 
     pub fn keys(&self) -> &KeyTable {

@@ -123,7 +123,7 @@ impl Adapters {
     /// After the engine's turn: gives the poster the path, or the engine another turn.
     pub(super) fn offer_path(&mut self, handle: Handle, now: Instant) {
         let queue_pair = &self.queue_pairs[&handle];
-        if !queue_pair.transport.is_requester_idle() || queue_pair.parked.is_some() {
+        if !queue_pair.transport.is_requester_idle() || queue_pair.datagrams.parked.is_some() {
             return;
         }
         let waiting = queue_pair.sends.backlog() > 0;

@@ -89,7 +89,7 @@ impl Adapters {
         let process = Process {
             pid,
             probe: request.probe,
-            packets_only: request.packets_only || self.options.packets_only,
+            packets_only: request.packets_only || self.packets_only,
             alive: true,
             block: ProcessBlock::open(&arena.queues, space.offset())?,
             memory: Rc::new(ProcessMemory::new(arena.data.clone(), memory, pid, request.probe)),
@@ -173,6 +173,14 @@ impl Adapters {
             Kind::SharedReceiveQueue => drop(self.receive_queues.remove(&object)),
             Kind::CompletionQueue => drop(self.completion_queues.remove(&object)),
             Kind::Channel => drop(self.channels.remove(&object)),
+            Kind::Controller => {
+                let adapter = self.registry.get(object).map(|record| record.home.adapter);
+                self.management.units.withdraw(
+                    &mut self.subnet,
+                    adapter.unwrap_or_default(),
+                    object,
+                );
+            }
             Kind::Domain => {}
         }
         self.forget_events_of(object);
@@ -227,14 +235,29 @@ impl Adapters {
         if cleared.filter(Poll::is_pending).count() == 0 { Poll::Ready(()) } else { Poll::Pending }
     }
 
-    /// Forgets a process whose socket has closed.
-    pub fn detach(&mut self, process: Handle) -> Poll<()> {
-        std::task::ready!(self.bury(process));
+    /// Destroys the objects of a process that is alive, and so may be posting, and tells it so.
+    pub fn evict(&mut self, process: Handle) -> Poll<()> {
+        let Some(found) = self.processes.get(&process) else { return Poll::Ready(()) };
+        // It reads its queues to see what there is to flush.
+        found.allocator.abandon();
+        std::task::ready!(self.close_contexts(process));
+        self.processes[&process].block.evict();
+        Poll::Ready(())
+    }
+
+    fn close_contexts(&mut self, process: Handle) -> Poll<()> {
         while let Some(&context) =
             self.processes.get(&process).and_then(|found| found.contexts.last())
         {
             std::task::ready!(self.close_context(process, context));
         }
+        Poll::Ready(())
+    }
+
+    /// Forgets a process whose socket has closed.
+    pub fn detach(&mut self, process: Handle) -> Poll<()> {
+        std::task::ready!(self.bury(process));
+        std::task::ready!(self.close_contexts(process));
         self.processes.remove(&process);
         Poll::Ready(())
     }

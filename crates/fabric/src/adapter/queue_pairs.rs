@@ -14,20 +14,21 @@ use softib_transport::{AttributeMask, Attributes, State};
 use softib_wire::Qpn;
 
 use super::Adapters;
-use super::engine::Parked;
+use super::datagrams::DatagramState;
 use super::path::PathState;
 use super::registry::{Home, Kind};
 use crate::subnet::{NodeId, PORT_MTU, PortId};
 
 /// Lower numbers are for management.
 const FIRST_NUMBER: u32 = 0x10;
-/// This one stands for multicast.
-const NUMBER_LIMIT: u32 = 0xff_ffff;
+const NUMBER_LIMIT: u32 = Qpn::MULTICAST.get();
 
 pub struct ReceiveQueue {
     pub shared: shared::ReceiveQueue,
     pub size: QueueSize,
     pub domain: Handle,
+    /// When the engine first found a poster holding the gate, unless it has got through since.
+    pub shut_since: Option<Instant>,
     pub space: Allocation,
 }
 
@@ -47,7 +48,7 @@ pub struct QueuePair {
     pub inbound: FxHashSet<Handle>,
     /// The target of the last request, whose answer is sent before the next request is.
     pub awaited: Option<Handle>,
-    pub parked: Option<Box<Parked>>,
+    pub datagrams: DatagramState,
     pub last_receive_reported: bool,
     bell: u32,
     _space: Allocation,
@@ -76,7 +77,7 @@ impl Adapters {
             .allocator
             .allocate(shared::ReceiveQueue::len_for(size))?;
         let shared = shared::ReceiveQueue::open(space.window(), space.offset(), size)?;
-        Ok(ReceiveQueue { shared, size, domain, space })
+        Ok(ReceiveQueue { shared, size, domain, shut_since: None, space })
     }
 
     pub(super) fn create_shared_receive_queue(
@@ -154,7 +155,7 @@ impl Adapters {
             path: PathState::default(),
             inbound: FxHashSet::default(),
             awaited: None,
-            parked: None,
+            datagrams: DatagramState::default(),
             last_receive_reported: false,
             bell,
             _space: space,
@@ -240,7 +241,8 @@ impl Adapters {
         let queue_pair = self.queue_pair_mut(handle);
         let sends = &queue_pair.sends;
         sends.set_taken(sends.taken().wrapping_add(sends.backlog()));
-        (queue_pair.parked, queue_pair.last_receive_reported) = (None, false);
+        queue_pair.datagrams.waiting.clear();
+        (queue_pair.datagrams.parked, queue_pair.last_receive_reported) = (None, false);
         queue_pair.transport.held_tickets().collect()
     }
 
@@ -256,6 +258,7 @@ impl Adapters {
 
     pub(super) fn destroy_queue_pair(&mut self, handle: Handle) -> Poll<Vec<u32>> {
         std::task::ready!(self.quiesce(handle));
+        self.detach_where(handle, |_| true);
         let queue_pair = self.queue_pairs.remove(&handle).expect("a live queue pair");
         self.schedule.forget(handle);
         self.receive_queues.remove(&handle);

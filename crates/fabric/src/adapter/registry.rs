@@ -18,6 +18,7 @@ pub enum Kind {
     CompletionQueue,
     Channel,
     Region,
+    Controller,
     Domain,
 }
 
@@ -29,6 +30,7 @@ impl Kind {
             Self::CompletionQueue => ("completion queue", limits::MAX_COMPLETION_QUEUES),
             Self::Channel => ("completion channel", limits::MAX_COMPLETION_QUEUES),
             Self::Region => ("memory region", limits::MAX_REGIONS),
+            Self::Controller => ("I/O controller", 255),
             Self::Domain => ("protection domain", limits::MAX_DOMAINS),
         }
     }

@@ -1,10 +1,12 @@
 //! Gathers the fabric's status.
 
 use rustc_hash::FxHashMap;
+use softib_wire::Guid;
 
 use super::Adapters;
 use super::registry::Kind;
-use crate::status::{self, Objects, Status};
+use crate::Options;
+use crate::status::{self, Layout, Objects, Status};
 
 fn count(objects: &mut Objects, kind: Kind) {
     *match kind {
@@ -14,14 +16,19 @@ fn count(objects: &mut Objects, kind: Kind) {
         Kind::Channel => &mut objects.channels,
         Kind::Region => &mut objects.regions,
         Kind::Domain => &mut objects.domains,
+        Kind::Controller => return,
     } += 1;
 }
 
 impl Adapters {
-    pub fn status(&mut self, persistent: bool) -> Status {
-        let links: Vec<_> = self.links.keys().copied().collect();
-        links.into_iter().for_each(|link| self.collect(link));
+    pub fn layout(&self) -> Layout {
+        let (topology, unmanaged) = (self.subnet.topology().clone(), self.manager.is_none());
+        let options = Options { topology, unmanaged, packets_only: self.packets_only };
+        Layout { options, links_down: self.subnet.links_down() }
+    }
 
+    pub fn status(&mut self, persistent: bool) -> Status {
+        self.collect_all();
         let mut by_adapter = FxHashMap::<_, Objects>::default();
         let mut by_process = FxHashMap::<_, Objects>::default();
         for record in self.registry.records() {
@@ -36,21 +43,23 @@ impl Adapters {
                 .for_each(|holder| by_process.entry(*holder).or_default().contexts += 1);
         }
 
-        let adapters = self.subnet.adapters().map(|(id, info)| {
-            let ports = (1..).zip(&self.subnet.node(id).ports).map(|(number, port)| {
-                let info = self.subnet.port_info(port);
+        let adapters = self.subnet.adapters().iter().map(|&id| {
+            let ports = self.subnet.sockets(id).map(|id| {
+                let port = &self.subnet[id];
                 status::Port {
-                    number,
-                    state: format!("{:?}", info.state).to_lowercase(),
-                    lid: port.lid.0,
-                    gid: port.gid.to_string(),
-                    mtu: info.mtu.bytes(),
+                    number: id.number,
+                    state: format!("{:?}", port.state()).to_lowercase(),
+                    lid: port.lid().0,
+                    gid: port.gid().to_string(),
+                    mtu: port.mtu().bytes(),
                     counters: port.counters,
                 }
             });
+            let plan = self.subnet.plan(id);
             status::Adapter {
-                name: info.name.to_string(),
-                guid: info.guid.to_string(),
+                name: plan.name.clone(),
+                host: plan.host.clone(),
+                guid: Guid(plan.guid).to_string(),
                 ports: ports.collect(),
                 objects: by_adapter.remove(&id).unwrap_or_default(),
             }
@@ -64,7 +73,7 @@ impl Adapters {
         processes.sort_by_key(|process| process.pid);
         Status {
             pid: std::process::id(),
-            packets_only: self.options.packets_only,
+            packets_only: self.packets_only,
             persistent,
             adapters: adapters.collect(),
             processes,

@@ -1,19 +1,18 @@
 //! Which queue pairs have work now, and which will at a known time.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::time::Instant;
 
 use rustc_hash::FxHashSet;
 use softib_device::protocol::Handle;
 
-use super::Table;
+use crate::timers::Timers;
 
 #[derive(Default)]
 pub struct Schedule {
     ready: VecDeque<Handle>,
     queued: FxHashSet<Handle>,
-    timers: BTreeSet<(Instant, Handle)>,
-    deadlines: Table<Instant>,
+    timers: Timers<Handle>,
 }
 
 impl Schedule {
@@ -24,13 +23,7 @@ impl Schedule {
     }
 
     pub fn set_timer(&mut self, queue_pair: Handle, deadline: Option<Instant>) {
-        if let Some(old) = self.deadlines.remove(&queue_pair) {
-            self.timers.remove(&(old, queue_pair));
-        }
-        if let Some(deadline) = deadline {
-            self.deadlines.insert(queue_pair, deadline);
-            self.timers.insert((deadline, queue_pair));
-        }
+        self.timers.set(queue_pair, deadline);
     }
 
     pub fn forget(&mut self, queue_pair: Handle) {
@@ -39,10 +32,7 @@ impl Schedule {
     }
 
     pub fn next(&mut self, now: Instant) -> Option<Handle> {
-        while let Some(&(deadline, queue_pair)) = self.timers.first()
-            && deadline <= now
-        {
-            self.set_timer(queue_pair, None);
+        while let Some(queue_pair) = self.timers.pop_due(now) {
             self.enqueue(queue_pair);
         }
         std::iter::from_fn(|| self.ready.pop_front())
@@ -50,10 +40,6 @@ impl Schedule {
     }
 
     pub fn deadline(&self, now: Instant) -> Option<Instant> {
-        if self.ready.is_empty() {
-            self.timers.first().map(|&(deadline, _)| deadline)
-        } else {
-            Some(now)
-        }
+        if self.ready.is_empty() { self.timers.earliest() } else { Some(now) }
     }
 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use softib_device::protocol::{CreateChannel, Handle};
 use softib_device::shared::{self, Counter};
 
-use super::context::SoftContext;
+use super::context::{Child, SoftContext};
 use super::daemon_gone;
 use super::session::Session;
 use crate::{Channel, Result, lock};
@@ -93,7 +93,7 @@ impl Channel for SoftChannel {
                 return Ok(Some(token));
             }
         }
-        if self.session.keys.is_daemon_alive() {
+        if self.session.is_served() {
             return Ok(None);
         }
         // Every armed queue wakes once more, so that the program polls for its flushed requests.
@@ -106,5 +106,11 @@ impl Channel for SoftChannel {
 
     fn destroy(&self) -> Result<()> {
         self.context.destroy(self.handle).map(drop)
+    }
+}
+
+impl Child for SoftChannel {
+    fn context(&self) -> &SoftContext {
+        &self.context
     }
 }

@@ -11,7 +11,7 @@ use softib_transport::{Access, Completion, CompletionKind, Status, pieces};
 use softib_wire::Qpn;
 
 use super::channel::SoftChannel;
-use super::context::{Holding, SoftContext};
+use super::context::{Child, Holding, SoftContext};
 use super::links::Outlet;
 use super::poster::{Stalled, WorkQueues};
 use super::reach::Reach;
@@ -27,6 +27,8 @@ struct Poller {
     spilled: VecDeque<Polled>,
     latest: Polled,
     queue_pairs: FxHashMap<Qpn, Arc<WorkQueues>>,
+    /// What has come for queue pairs that are being reset or destroyed, which may yet fail.
+    withheld: FxHashMap<Qpn, Vec<Polled>>,
     /// For the buffers of receives.
     reach: Reach,
     empty_polls: u32,
@@ -68,6 +70,7 @@ impl SoftCompletionQueue {
             spilled: VecDeque::new(),
             latest: Entry::default().into(),
             queue_pairs: FxHashMap::default(),
+            withheld: FxHashMap::default(),
             reach: Reach::default(),
             empty_polls: 0,
         };
@@ -93,32 +96,49 @@ impl SoftCompletionQueue {
     }
 
     pub fn attach(&self, queues: &Arc<WorkQueues>) {
-        lock(&self.poller).queue_pairs.insert(queues.number, queues.clone());
+        let poller = &mut *lock(&self.poller);
+        poller.queue_pairs.insert(queues.number, queues.clone());
+        let withheld = poller.withheld.remove(&queues.number).into_iter().flatten();
+        withheld.rev().for_each(|polled| poller.spilled.push_front(polled));
     }
 
-    /// Removes the completions of a queue pair that has been reset or destroyed.
-    pub fn purge(&self, queues: &WorkQueues, detach: bool) {
-        let Poller { reader, spilled, latest, queue_pairs, .. } = &mut *lock(&self.poller);
-        // Other queue pairs may be adding entries, but all of this one's are there already.
+    /// Keeps a queue pair's completions from the program until it is attached again or purged.
+    pub fn withhold(&self, queues: &WorkQueues) {
+        let poller = &mut *lock(&self.poller);
+        poller.queue_pairs.remove(&queues.number);
+        poller.withheld.entry(queues.number).or_default();
+    }
+
+    fn spill(&self, Poller { reader, spilled, latest, .. }: &mut Poller) {
+        // Queue pairs may be adding entries all the while.
         for _ in 0..self.shared.unpolled() + u64::from(self.capacity) {
             let Ok(true) = reader.next(latest) else { break };
             spilled.push_back(*latest);
         }
-        spilled.retain(|Polled { entry, .. }| {
+    }
+
+    /// Removes the completions of a queue pair that has been reset or destroyed.
+    pub fn purge(&self, queues: &WorkQueues) {
+        let poller = &mut *lock(&self.poller);
+        self.spill(poller);
+        poller.spilled.extend(poller.withheld.remove(&queues.number).into_iter().flatten());
+        poller.spilled.retain(|Polled { entry, .. }| {
             let is_ours = entry.completion.queue_pair == queues.number;
             if is_ours && entry.completion.kind.is_receive() {
                 queues.receives.retire(entry.ticket);
             }
             !is_ours
         });
-        if detach {
-            queue_pairs.remove(&queues.number);
-        }
     }
 
     /// With the daemon dead, nobody else will end the requests that are left. True if any were.
     #[cold]
     fn flush_orphans(&self, poller: &mut Poller) -> bool {
+        // It may have completed some since the lanes were last looked at.
+        self.spill(poller);
+        if !poller.spilled.is_empty() {
+            return true;
+        }
         let mut posted = Posted::empty();
         for queues in poller.queue_pairs.values() {
             let mut flush = |ticket, id, kind| {
@@ -172,7 +192,8 @@ impl CompletionQueue for SoftCompletionQueue {
     fn poll(&self, most: usize, sink: &mut dyn FnMut(&Completion)) -> Result<usize> {
         self.stalled.retry();
         let (mut guard, mut count) = (lock(&self.poller), 0);
-        let Poller { reader, spilled, latest, queue_pairs, reach, empty_polls } = &mut *guard;
+        let Poller { reader, spilled, latest, queue_pairs, withheld, reach, empty_polls } =
+            &mut *guard;
         while count < most {
             if !spilled.is_empty() {
                 *latest = spilled.pop_front().unwrap_or(*latest);
@@ -180,6 +201,9 @@ impl CompletionQueue for SoftCompletionQueue {
                 break;
             }
             let Some(queues) = queue_pairs.get(&latest.entry.completion.queue_pair) else {
+                withheld
+                    .entry(latest.entry.completion.queue_pair)
+                    .and_modify(|kept| kept.push(*latest));
                 continue;
             };
             if latest.entry.completion.kind.is_receive() {
@@ -201,7 +225,7 @@ impl CompletionQueue for SoftCompletionQueue {
             drop(guard);
             std::thread::yield_now();
         } else if count < most.min(1)
-            && !self.holding.session.keys.is_daemon_alive()
+            && !self.holding.session.is_served()
             && self.flush_orphans(&mut guard)
         {
             drop(guard);
@@ -222,5 +246,11 @@ impl CompletionQueue for SoftCompletionQueue {
         };
         let async_events = self.holding.events.forget(self.handle, &self.holding.session);
         Ok(Reported { async_events, completion_events })
+    }
+}
+
+impl Child for SoftCompletionQueue {
+    fn context(&self) -> &SoftContext {
+        &self.context
     }
 }

@@ -9,7 +9,7 @@ use std::sync::{Condvar, Mutex, PoisonError};
 use softib_device::folder;
 use softib_device::protocol::{self, Command, Hello, Message};
 
-use super::daemon_gone;
+use super::socket_failure;
 use crate::{Errno, Error, Result, lock};
 
 /// A reply may be deferred for as long as a peer is stopped. So that it holds up no other thread,
@@ -61,11 +61,7 @@ impl Connection {
 
     pub fn send(&self, request: Message) -> Result<Message> {
         let serial = self.last_serial.fetch_add(1, Relaxed);
-        let failure = |errno| match errno {
-            Errno::PIPE | Errno::CONNRESET => daemon_gone(),
-            _ => Error::during("talk to the fabric")(errno),
-        };
-        protocol::send(&self.socket, &Message { serial, ..request }).map_err(failure)?;
+        protocol::send(&self.socket, &Message { serial, ..request }).map_err(socket_failure)?;
 
         let mut inbox = lock(&self.inbox);
         loop {
@@ -81,7 +77,7 @@ impl Connection {
             inbox = lock(&self.inbox);
             inbox.buffer = Some(buffer);
             self.delivered.notify_all();
-            inbox.replies.push(received.map_err(failure)?);
+            inbox.replies.push(received.map_err(socket_failure)?);
         }
     }
 }

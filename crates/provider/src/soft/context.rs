@@ -1,26 +1,26 @@
 //! An open device.
 
+use std::any::Any;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
 use softib_device::limits;
-use softib_device::protocol::{
-    CloseContext, Command, CreateDomain, Destroy, Handle, OpenContext, QueryGid, QueryPkey,
-    QueryPort,
-};
+use softib_device::protocol::{CloseContext, Command, CreateDomain, Destroy, Handle, OpenContext};
 use softib_device::shared::{Counter, EventMask, EventQueue};
-use softib_wire::{Gid, Pkey};
 
+use super::Soft;
 use super::channel::SoftChannel;
 use super::completion_queue::SoftCompletionQueue;
+use super::controller::SoftController;
 use super::domain::SoftDomain;
 use super::events::Events;
+use super::port::SoftPort;
 use super::session::Session;
-use super::{Soft, downcast};
 use crate::{
-    AsyncEvent, Channel, CompletionQueue, Context, DeviceInfo, Domain, Errno, ForkLocal, Limits,
-    PortInfo, QueueSize, Result, SharedPages, lock,
+    AsyncEvent, Channel, CompletionQueue, Context, Controller, ControllerProfile, DeviceInfo,
+    Domain, Errno, Error, ForkLocal, Limits, Port, QueueSize, Result, ServiceEntry, SharedPages,
+    lock,
 };
 
 /// One process's hold on a context.
@@ -36,6 +36,11 @@ pub(super) struct SoftContext {
     holding: ForkLocal<Mutex<Option<Arc<Holding>>>>,
     descriptor: OwnedFd,
     pub address_handles: AtomicU32,
+}
+
+/// An object that others of its context are given.
+pub(super) trait Child: Any + Send + Sync {
+    fn context(&self) -> &SoftContext;
 }
 
 /// Opens or joins a context, and returns its token and event descriptor too.
@@ -88,6 +93,12 @@ impl SoftContext {
         self.holding()?.session.connection.call(command)
     }
 
+    /// The daemon cannot make this check: another fabric's handle may well be a good one here too.
+    pub fn own<T: Child>(&self, object: Arc<dyn Any + Send + Sync>) -> Result<Arc<T>> {
+        let own = object.downcast::<T>().ok().filter(|object| std::ptr::eq(object.context(), self));
+        own.ok_or_else(|| Error::invalid("the object belongs to another context"))
+    }
+
     /// Returns the tickets of the receives that went with the object. It is no failure if the
     /// object has gone already, with the daemon or with the parent process that made it.
     pub fn destroy(&self, object: Handle) -> Result<Vec<u32>> {
@@ -99,10 +110,6 @@ impl SoftContext {
             Err(error) if is_gone(error.errno) => Ok(Vec::new()),
             Err(error) => Err(error),
         }
-    }
-
-    fn port(&self, port: u8) -> QueryPort {
-        QueryPort { device: self.info.guid, port, padding: [0; _] }
     }
 }
 
@@ -128,19 +135,13 @@ impl Context for SoftContext {
             queue: QueueSize { depth: limits::MAX_DEPTH, segments: limits::MAX_SEGMENTS },
             message_size: limits::MAX_MESSAGE,
             read_depth: limits::MAX_READ_DEPTH,
+            groups: limits::MAX_GROUPS,
+            group_members: limits::MAX_GROUP_MEMBERS,
         }
     }
 
-    fn query_port(&self, port: u8) -> Result<PortInfo> {
-        self.call(&self.port(port))
-    }
-
-    fn query_gid(&self, port: u8, index: u32) -> Result<Gid> {
-        self.call(&QueryGid { port: self.port(port), index: index.into() })
-    }
-
-    fn query_pkey(&self, port: u8, index: u32) -> Result<Pkey> {
-        self.call(&QueryPkey { port: self.port(port), index: index.into() })
+    fn port(&self, number: u8) -> Result<Box<dyn Port>> {
+        Ok(SoftPort::boxed(&self.soft, self.holding()?.session.clone(), self.info.guid, number))
     }
 
     fn event_descriptor(&self) -> BorrowedFd<'_> {
@@ -154,6 +155,20 @@ impl Context for SoftContext {
 
     fn allocate(&self, len: usize) -> Result<SharedPages> {
         Ok(SharedPages { allocation: self.holding()?.session.pages.allocate(len)?, len })
+    }
+
+    fn knows(&self, pages: &SharedPages) -> bool {
+        self.holding().is_ok_and(|holding| {
+            Arc::ptr_eq(&holding.session.arena.data, pages.allocation.window())
+        })
+    }
+
+    fn publish_controller(
+        self: Arc<Self>,
+        profile: &ControllerProfile,
+        services: &[ServiceEntry],
+    ) -> Result<Box<dyn Controller>> {
+        Ok(Box::new(SoftController::publish(self, profile, services)?))
     }
 
     fn create_domain(self: Arc<Self>) -> Result<Arc<dyn Domain>> {
@@ -171,7 +186,7 @@ impl Context for SoftContext {
         channel: Option<Arc<dyn Channel>>,
         token: u64,
     ) -> Result<Arc<dyn CompletionQueue>> {
-        let channel = channel.map(|channel| downcast(channel)).transpose()?;
+        let channel = channel.map(|channel| self.own(channel)).transpose()?;
         Ok(Arc::new(SoftCompletionQueue::create(self, entries, channel, token)?))
     }
 

@@ -178,7 +178,8 @@ impl Request<'_> {
         let solicited = work.flags.contains(SendFlags::SOLICITED);
         let mut completion = Completion::new(offer.id, opened.target, kind, Status::Success)
             .arrived(&link.route, opened.source, immediate, solicited);
-        (completion.length, completion.pkey_index) = (offset + self.length, opened.pkey_index);
+        (completion.length, completion.pkey_index) =
+            (offset + self.length, opened.pkey_index as u8);
         completion.flags.set(CompletionFlags::GLOBAL, global.is_some());
         let carried = Carried { offset: offset as u16, length: payload.len() as u16 };
 

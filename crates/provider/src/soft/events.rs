@@ -56,19 +56,21 @@ impl Events {
         while reader.queue.counter.lower() {
             let event = reader.waiting.pop_front().or_else(|| reader.queue.pop());
             self.refill(reader, session);
-            if let Some(QueuedEvent { kind, subject, .. }) = event
-                && let Some(subject) = reader.subjects.get_mut(&Handle(subject))
-            {
+            let Some(QueuedEvent { kind, subtype, subject }) = event else { continue };
+            if kind.is_of_port() {
+                return Ok(Some(AsyncEvent { kind, subtype, token: subject.into() }));
+            }
+            if let Some(subject) = reader.subjects.get_mut(&Handle(subject)) {
                 subject.reported = subject.reported.wrapping_add(1);
-                return Ok(Some(AsyncEvent { kind, token: subject.token }));
+                return Ok(Some(AsyncEvent { kind, subtype, token: subject.token }));
             }
         }
-        if session.keys.is_daemon_alive() {
+        if session.is_served() {
             Ok(None)
         } else if std::mem::replace(&mut reader.death_reported, true) {
             Err(daemon_gone())
         } else {
-            Ok(Some(AsyncEvent { kind: EventKind::InternalError, token: 0 }))
+            Ok(Some(AsyncEvent { kind: EventKind::InternalError, subtype: 0, token: 0 }))
         }
     }
 
@@ -78,7 +80,7 @@ impl Events {
         if session.incarnation.is_current() {
             let Reader { queue, waiting, .. } = reader;
             waiting.extend(std::iter::from_fn(|| queue.pop()));
-            waiting.retain(|event| event.subject != object.0 || !queue.counter.lower());
+            waiting.retain(|event| !event.concerns(object) || !queue.counter.lower());
             self.refill(reader, session);
         }
         reader.subjects.remove(&object).map_or(0, |subject| subject.reported)

@@ -114,7 +114,10 @@ impl Link {
             channel: counter.map(open_channel).transpose()?,
         };
         Ok(Self {
-            route: opened.address.route_from(opened.source_lid, opened.source_gid),
+            route: Route {
+                path_bits: opened.path_bits,
+                ..opened.address.route_from(opened.source_lid, opened.source_gid)
+            },
             record: shared::Link::open(&session.arena.queues, opened.link_block)?,
             receives: ReceiveQueue::open(window, opened.receive_block, opened.receive_size)?,
             own: Reach::default(),

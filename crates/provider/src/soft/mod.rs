@@ -4,34 +4,40 @@ mod channel;
 mod completion_queue;
 mod connection;
 mod context;
+mod controller;
 mod direct;
 mod domain;
 mod events;
 mod links;
+mod port;
 mod poster;
 mod queue_pair;
 mod reach;
 mod receives;
 mod session;
+mod stream;
 mod transfer;
 
-use std::any::Any;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 pub use connection::Connection;
-use softib_device::protocol::ListDevices;
+use softib_device::protocol::{Command, ListDevices, Message};
 use softib_wire::Guid;
 
 use self::context::SoftContext;
+use self::port::SoftPort;
 use self::session::Session;
-use crate::{Context, DeviceInfo, Errno, Error, ForkLocal, Provider, Result, lock};
+use crate::{Context, DeviceInfo, Errno, Error, ForkLocal, Port, Provider, Result, lock};
 
 /// Set to `packet`, it keeps a program off the direct path.
 pub const PATH_VARIABLE: &str = "SOFTIB_PATH";
 
 /// Set to `copy`, it keeps the C libraries from adopting a program's pages.
 pub const MEMORY_VARIABLE: &str = "SOFTIB_MEMORY";
+
+/// Names the host whose adapters are the only ones that a program sees.
+pub const NODE_VARIABLE: &str = "SOFTIB_NODE";
 
 /// The adapters of one fabric. It connects on first use, and again in a forked child.
 #[derive(Clone)]
@@ -40,23 +46,46 @@ pub struct Soft(Arc<Shared>);
 struct Shared {
     folder: PathBuf,
     packets_only: bool,
+    /// Empty for all of them.
+    host: String,
     session: ForkLocal<Mutex<Option<Arc<Session>>>>,
 }
 
 impl Soft {
     pub fn new(folder: PathBuf, packets_only: bool) -> Self {
-        Self(Arc::new(Shared { folder, packets_only, session: ForkLocal::new() }))
+        Self(Arc::new(Shared {
+            folder,
+            packets_only,
+            host: String::new(),
+            session: ForkLocal::new(),
+        }))
+    }
+
+    /// The same fabric, as one of its hosts sees it.
+    pub fn on_host(&self, host: &str) -> Self {
+        let (folder, packets_only) = (self.0.folder.clone(), self.0.packets_only);
+        Self(Arc::new(Shared {
+            folder,
+            packets_only,
+            host: host.into(),
+            session: ForkLocal::new(),
+        }))
     }
 
     pub fn from_environment() -> Self {
         let packets_only = std::env::var_os(PATH_VARIABLE).is_some_and(|path| path == "packet");
-        Self::new(softib_device::folder::current(), packets_only)
+        let host = std::env::var_os(NODE_VARIABLE).unwrap_or_default();
+        Self::new(softib_device::folder::current(), packets_only).on_host(&host.to_string_lossy())
+    }
+
+    fn call<C: Command>(&self, command: &C) -> Result<C::Reply> {
+        self.session()?.connection.call(command)
     }
 
     fn session(&self) -> Result<Arc<Session>> {
         let mut slot = lock(self.0.session.get());
         match &*slot {
-            Some(session) if session.keys.is_daemon_alive() => Ok(session.clone()),
+            Some(session) if session.is_served() => Ok(session.clone()),
             _ => Ok(slot.insert(Session::attach(&self.0.folder, self.0.packets_only)?).clone()),
         }
     }
@@ -66,8 +95,8 @@ impl Provider for Soft {
     fn devices(&self) -> Result<Vec<DeviceInfo>> {
         let (session, mut devices) = (self.session()?, Vec::new());
         loop {
-            let (_, reply) =
-                session.connection.exchange(&ListDevices { first: devices.len() as u32 })?;
+            let request = Message::request(&ListDevices { first: devices.len() as u32 });
+            let reply = session.connection.send(request.with_trailer(self.0.host.as_bytes()))?;
             match reply.trailer::<DeviceInfo>("the list of devices")? {
                 none if none.is_empty() => return Ok(devices),
                 more => devices.extend(more),
@@ -75,18 +104,22 @@ impl Provider for Soft {
         }
     }
 
-    fn open(&self, device: Guid) -> Result<Arc<dyn Context>> {
-        let info = self.devices()?.into_iter().find(|info| info.guid == device);
-        let info =
-            info.ok_or_else(|| Error::new(Errno::NODEV, format!("no adapter has GUID {device}")))?;
-        Ok(SoftContext::open(self.clone(), info)?)
+    fn open(&self, device: &DeviceInfo) -> Result<Arc<dyn Context>> {
+        Ok(SoftContext::open(self.clone(), *device)?)
     }
-}
 
-fn downcast<T: Any + Send + Sync>(object: Arc<dyn Any + Send + Sync>) -> Result<Arc<T>> {
-    object.downcast().map_err(|_| Error::invalid("the object belongs to another provider"))
+    fn port(&self, device: Guid, number: u8) -> Result<Box<dyn Port>> {
+        Ok(SoftPort::boxed(self, self.session()?, device, number))
+    }
 }
 
 fn daemon_gone() -> Error {
     Error::new(Errno::IO, "the fabric's daemon has ended")
+}
+
+fn socket_failure(errno: Errno) -> Error {
+    match errno {
+        Errno::PIPE | Errno::CONNRESET => daemon_gone(),
+        _ => Error::during("talk to the fabric")(errno),
+    }
 }

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use softib_device::protocol::{Command, CreateQueuePair, Handle, ModifyQueuePair, QueryQueuePair};
+use softib_device::protocol::{
+    AttachMulticast, Command, CreateQueuePair, Handle, ModifyQueuePair, QueryQueuePair,
+};
 use softib_device::shared::SendQueue;
 use softib_transport::{AttributeMask, Attributes, Segment, State};
-use softib_wire::Qpn;
+use softib_wire::{Gid, Lid, Qpn};
 
 use super::completion_queue::SoftCompletionQueue;
 use super::context::{Holding, SoftContext};
 use super::domain::SoftDomain;
-use super::downcast;
 use super::poster::WorkQueues;
 use super::receives::{Receives, SoftSharedReceiveQueue};
 use crate::{Capacity, Posting, QueuePair, QueuePairSetup, QueueSize, Reported, Result};
@@ -25,10 +26,11 @@ pub(super) struct SoftQueuePair {
 impl SoftQueuePair {
     pub fn create(domain: &SoftDomain, setup: QueuePairSetup) -> Result<Self> {
         let (context, holding) = (domain.context.clone(), domain.context.holding()?);
-        let send_completions: Arc<SoftCompletionQueue> = downcast(setup.send_completions)?;
-        let receive_completions: Arc<SoftCompletionQueue> = downcast(setup.receive_completions)?;
+        let send_completions: Arc<SoftCompletionQueue> = context.own(setup.send_completions)?;
+        let receive_completions: Arc<SoftCompletionQueue> =
+            context.own(setup.receive_completions)?;
         let shared: Option<Arc<SoftSharedReceiveQueue>> =
-            setup.shared_receives.map(|queue| downcast(queue)).transpose()?;
+            setup.shared_receives.map(|queue| context.own(queue)).transpose()?;
 
         // Adapters give every queue room for one segment, and programs that ask for none use it.
         let usable = |size: QueueSize| QueueSize { segments: size.segments.max(1), ..size };
@@ -96,24 +98,35 @@ impl SoftQueuePair {
         Ok(Self { context, holding, queues, completion_queues })
     }
 
-    /// Frees what was in the queues when the daemon dropped their work. `lost` are the receives
-    /// that were being filled.
-    fn clear(&self, lost: Vec<u32>, detach: bool) {
+    /// Frees what was in the queues once `drop_work` has had the daemon drop their work. It returns
+    /// the receives that were being filled.
+    fn clear(&self, detach: bool, drop_work: impl FnOnce() -> Result<Vec<u32>>) -> Result<()> {
         // In a forked child, the completion queues are still the parent's to read.
         if !self.holding.session.incarnation.is_current() {
-            return;
+            return drop_work().map(drop);
         }
+        // The rings may be reused once the daemon has replied, so no poll on another thread may be
+        // reading them by then.
         let queues = &self.queues;
-        self.completion_queues.iter().for_each(|queue| queue.purge(queues, detach));
-        let own = if queues.shares_receives || detach {
-            Vec::new()
-        } else {
-            queues.receives.outstanding()
-        };
-        lost.into_iter()
-            .chain(own.into_iter().map(|(slot, _)| slot))
-            .for_each(|slot| queues.receives.retire(slot));
-        queues.forget_sends();
+        queues.set_closing(true);
+        self.completion_queues.iter().for_each(|queue| queue.withhold(queues));
+        let outcome = drop_work().map(|lost| {
+            self.completion_queues.iter().for_each(|queue| queue.purge(queues));
+            let own = if queues.shares_receives || detach {
+                Vec::new()
+            } else {
+                queues.receives.outstanding()
+            };
+            lost.into_iter()
+                .chain(own.into_iter().map(|(slot, _)| slot))
+                .for_each(|slot| queues.receives.retire(slot));
+            queues.forget_sends();
+        });
+        if outcome.is_err() || !detach {
+            self.completion_queues.iter().for_each(|queue| queue.attach(queues));
+            queues.set_closing(false);
+        }
+        outcome
     }
 }
 
@@ -133,15 +146,33 @@ impl QueuePair for SoftQueuePair {
     fn modify(&self, attributes: &Attributes, mask: AttributeMask) -> Result<()> {
         let request =
             ModifyQueuePair { queue_pair: self.queues.handle, mask, attributes: *attributes };
-        let ((), reply) = self.context.holding()?.session.connection.exchange(&request)?;
-        if mask.contains(AttributeMask::STATE) && attributes.state == State::Reset {
-            self.clear(reply.trailer(ModifyQueuePair::NAME)?, false);
+        let change = || {
+            self.context
+                .holding()?
+                .session
+                .connection
+                .exchange(&request)?
+                .1
+                .trailer(ModifyQueuePair::NAME)
+        };
+        match mask.contains(AttributeMask::STATE) && attributes.state == State::Reset {
+            true => self.clear(false, change),
+            false => change().map(drop),
         }
-        Ok(())
     }
 
     fn query(&self) -> Result<Attributes> {
         self.context.call(&QueryQueuePair { queue_pair: self.queues.handle })
+    }
+
+    fn set_attached(&self, gid: Gid, lid: Lid, attach: bool) -> Result<()> {
+        self.context.call(&AttachMulticast {
+            gid,
+            queue_pair: self.queues.handle,
+            lid,
+            attach,
+            padding: 0,
+        })
     }
 
     unsafe fn post_sends(&self, requests: &[Posting<'_>]) -> Result<()> {
@@ -154,14 +185,7 @@ impl QueuePair for SoftQueuePair {
     }
 
     fn destroy(&self) -> Result<Reported> {
-        // The send queue's memory may be reused once the daemon has replied, so no poll on another
-        // thread may be retrying it by then.
-        self.queues.set_closing(true);
-        let lost = self
-            .context
-            .destroy(self.queues.handle)
-            .inspect_err(|_| self.queues.set_closing(false))?;
-        self.clear(lost, true);
+        self.clear(true, || self.context.destroy(self.queues.handle))?;
         let async_events = self.holding.events.forget(self.queues.handle, &self.holding.session);
         Ok(Reported { async_events, completion_events: 0 })
     }

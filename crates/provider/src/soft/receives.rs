@@ -8,7 +8,7 @@ use softib_device::protocol::{CreateSharedReceiveQueue, Handle};
 use softib_device::shared::{ReceiveQueue, SegmentList};
 use softib_transport::Segment;
 
-use super::context::{Holding, SoftContext};
+use super::context::{Child, Holding, SoftContext};
 use super::domain::SoftDomain;
 use super::session::Session;
 use crate::{Errno, Error, QueueSize, Reported, Result, SharedReceiveQueue, lock};
@@ -139,5 +139,11 @@ impl SharedReceiveQueue for SoftSharedReceiveQueue {
         self.context.destroy(self.handle)?;
         let async_events = self.holding.events.forget(self.handle, &self.holding.session);
         Ok(Reported { async_events, completion_events: 0 })
+    }
+}
+
+impl Child for SoftSharedReceiveQueue {
+    fn context(&self) -> &SoftContext {
+        &self.context
     }
 }

@@ -39,9 +39,12 @@ pub(super) struct Session {
 impl Session {
     pub fn attach(folder: &Path, packets_only: bool) -> Result<Arc<Self>> {
         let connection = Connection::open(folder)?;
-        let memory =
-            rustix::fs::open("/proc/self/mem", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
-                .map_err(Error::during("open /proc/self/mem"))?;
+        let memory = rustix::fs::open(
+            "/proc/thread-self/mem",
+            OFlags::RDWR | OFlags::CLOEXEC,
+            Mode::empty(),
+        )
+        .map_err(Error::during("open /proc/thread-self/mem"))?;
         let page = ProbePage::new();
         let probe = page.as_ref().map(|page| page.probe).unwrap_or_default();
         let request = Message::request(&Attach { probe, packets_only, padding: [0; _] });
@@ -62,6 +65,10 @@ impl Session {
             lane_locks: Default::default(),
             _probe: page,
         }))
+    }
+
+    pub fn is_served(&self) -> bool {
+        self.keys.is_daemon_alive() && !self.block.is_evicted()
     }
 
     #[cold]

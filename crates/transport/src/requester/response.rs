@@ -1,6 +1,6 @@
 //! What a requester does when a response arrives, or fails to.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use softib_wire::{Nak, Operation, Packet, Psn, RnrDelay, Syndrome};
 
@@ -144,15 +144,17 @@ impl Requester {
         if matches!(self.timer, Some(Timer::ReceiverNotReady(_))) {
             return;
         }
-        if common.attributes.rnr_retry != RETRY_FOREVER {
-            if self.rnr_retries >= common.attributes.rnr_retry {
-                return self.fail(common, host, Status::RnrRetryExceeded);
-            }
-            self.rnr_retries += 1;
+        let mut delay = delay.duration();
+        if common.attributes.rnr_retry == RETRY_FOREVER {
+            // The timer is a least wait. Retrying every few microseconds for ever would take a core.
+            delay = delay.max(Duration::from_micros(10 << self.rnr_retries.min(8)));
+        } else if self.rnr_retries >= common.attributes.rnr_retry {
+            return self.fail(common, host, Status::RnrRetryExceeded);
         }
+        self.rnr_retries = self.rnr_retries.saturating_add(1);
         // The responder is evidently there, so earlier timeouts no longer count against it.
         self.retries = 0;
         self.rewind();
-        self.timer = Some(Timer::ReceiverNotReady(now + delay.duration()));
+        self.timer = Some(Timer::ReceiverNotReady(now + delay));
     }
 }

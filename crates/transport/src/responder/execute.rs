@@ -197,7 +197,7 @@ impl Responder {
         let mut completion = Completion::new(receive.id, common.number, kind, Status::Success)
             .arrived(route, source, immediate, headers.solicited);
         completion.length = length;
-        completion.pkey_index = common.attributes.pkey_index;
+        completion.pkey_index = common.attributes.pkey_index as u8;
         completion.flags.set(CompletionFlags::GLOBAL, datagram && route.global.is_some());
         host.complete(completion, receive.ticket);
     }

@@ -44,6 +44,7 @@ pub mod class {
     pub const ADMINISTRATION: u8 = 0x03;
     pub const PERFORMANCE: u8 = 0x04;
     pub const DEVICE: u8 = 0x06;
+    pub const CONNECTION: u8 = 0x07;
     pub const DIRECTED: u8 = 0x81;
 
     /// Whether it travels between QP0s.

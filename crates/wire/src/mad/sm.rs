@@ -3,9 +3,6 @@
 /// The data of an SMP.
 pub type Block = [u8; 64];
 
-/// In place of a LID: this end of the route is directed.
-pub const PERMISSIVE_LID: u16 = 0xffff;
-
 pub const NODE_DESCRIPTION: u16 = 0x10;
 pub const GUID_INFO: u16 = 0x14;
 pub const PKEY_TABLE: u16 = 0x16;

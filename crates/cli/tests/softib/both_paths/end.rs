@@ -106,7 +106,7 @@ impl End {
         packets_only: bool,
     ) -> Self {
         let provider = Soft::new(fabric.into(), packets_only);
-        let context = provider.open(provider.devices().unwrap()[device].guid).unwrap();
+        let context = provider.open(&provider.devices().unwrap()[device]).unwrap();
         let domains = [(); 2].map(|()| context.clone().create_domain().unwrap());
         let channel = context.clone().create_channel().unwrap();
         let completions =
@@ -125,7 +125,7 @@ impl End {
         };
         Self {
             queue_pair: domains[0].create_queue_pair(setup).unwrap(),
-            port: (context.query_port(1).unwrap().lid, context.query_gid(1, 0).unwrap()),
+            port: context.port(1).and_then(|port| Ok((port.info()?.lid, port.gids()?[0]))).unwrap(),
             memories: [false, true].map(|mapped| Memory::new(&*context, &domains, mapped)),
             context,
             channel,

@@ -1,0 +1,73 @@
+//! What a fabric is started with: asking for it, and drawing it.
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use softib_device::protocol::ReportLayout;
+use softib_fabric::Options;
+use softib_fabric::status::Layout;
+use softib_provider::Provider;
+use softib_provider::soft::{Connection, Soft};
+use softib_topology::{Topology, graph};
+
+use crate::arguments::{DataPath, Drawing, Shape, SubnetManager};
+use crate::fabrics::{Lifetime, Place};
+use crate::status;
+
+/// Reaches the fabric, and starts it if need be. It is an error if one is running that differs.
+pub fn join(
+    place: &Place,
+    lifetime: Lifetime,
+    shape: &Shape,
+    path: Option<DataPath>,
+) -> Result<(std::path::PathBuf, Connection)> {
+    let options = Options {
+        topology: shape.topology.as_deref().map(Topology::load).transpose()?.unwrap_or_default(),
+        unmanaged: shape.sm == Some(SubnetManager::None),
+        packets_only: path == Some(DataPath::Packet),
+    };
+    let is_particular = shape.topology.is_some() || shape.sm.is_some() || path.is_some();
+    place.join(lifetime, &options, |connection| {
+        if is_particular {
+            let running = status::fetch::<Layout>(connection, &ReportLayout {})?.options;
+            let differences = [
+                ("--topology", shape.topology.is_some() && running.topology != options.topology),
+                ("--sm", shape.sm.is_some() && running.unmanaged != options.unmanaged),
+                ("--path", path.is_some() && running.packets_only != options.packets_only),
+            ];
+            for (option, differs) in differences {
+                ensure!(!differs, "the fabric is up already with another {option}; `softib down` ends it, and --fabric NAME names another");
+            }
+        }
+        Ok(())
+    })
+}
+
+pub fn check_node(folder: &Path, node: Option<&str>) -> Result<()> {
+    node.map(|node| Soft::new(folder.into(), false).on_host(node).devices()).transpose()?;
+    Ok(())
+}
+
+pub fn draw(
+    place: &Place,
+    topology: Option<OsString>,
+    format: Drawing,
+    out: &mut impl Write,
+) -> Result<()> {
+    let (topology, down) = match topology {
+        Some(topology) => (Topology::load(&topology)?, Vec::new()),
+        None => {
+            let (_, connection) =
+                place.connect().context("there is nothing to draw without --topology")?;
+            let layout = status::fetch::<Layout>(&connection, &ReportLayout {})?;
+            (layout.options.topology, layout.links_down)
+        }
+    };
+    let drawing = match format {
+        Drawing::Svg => graph::svg(&topology, &down),
+        Drawing::Dot => graph::dot(&topology, &down),
+    };
+    Ok(out.write_all(drawing.as_bytes())?)
+}

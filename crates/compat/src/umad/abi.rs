@@ -1,0 +1,83 @@
+//! The structures of `<infiniband/umad.h>`.
+
+use std::ffi::c_int;
+
+pub const NAME_LEN: usize = 20;
+pub const MAX_PORTS: usize = 10;
+
+pub type Name = [u8; NAME_LEN];
+
+c_structs! {
+    "infiniband/umad.h"
+
+    /// In a buffer, the numbers up to `lid`, and `flow_label`, are in network order.
+    #[derive(Clone, Copy, Default)]
+    struct ib_mad_addr {
+        qpn: u32,
+        qkey: u32,
+        lid: u16,
+        sl: u8,
+        path_bits: u8,
+        grh_present: u8,
+        gid_index: u8,
+        hop_limit: u8,
+        traffic_class: u8,
+        gid: [u8; 16],
+        flow_label: u32,
+        pkey_index: u16,
+        reserved: [u8; 6],
+    }
+
+    /// The datagram follows it.
+    #[derive(Clone, Copy, Default)]
+    struct ib_user_mad { agent_id: u32, status: u32, timeout_ms: u32, retries: u32, length: u32, addr: ib_mad_addr }
+
+    struct umad_port {
+        ca_name: Name,
+        portnum: c_int,
+        base_lid: u32,
+        lmc: u32,
+        sm_lid: u32,
+        sm_sl: u32,
+        state: u32,
+        phys_state: u32,
+        rate: u32,
+        capmask: u32,
+        gid_prefix: u64,
+        port_guid: u64,
+        pkeys_size: u32,
+        pkeys: *mut u16,
+        link_layer: Name,
+    }
+
+    struct umad_ca {
+        ca_name: Name,
+        node_type: u32,
+        numports: c_int,
+        fw_ver: Name,
+        ca_type: [u8; 40],
+        hw_ver: Name,
+        node_guid: u64,
+        system_guid: u64,
+        ports: [*mut umad_port; MAX_PORTS],
+    }
+
+    struct umad_device_node { next: *mut umad_device_node, ca_name: *mut u8 }
+
+    struct umad_reg_attr {
+        mgmt_class: u8,
+        mgmt_class_version: u8,
+        flags: u32,
+        method_mask: [u64; 2],
+        oui: u32,
+        rmpp_version: u8,
+    }
+}
+
+/// `struct umad_ca_pair` is this twice: for SMPs, and then for other datagrams.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct PreferredPort {
+    pub name: Name,
+    pub port: u32,
+}

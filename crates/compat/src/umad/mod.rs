@@ -1,0 +1,7 @@
+//! libibumad.
+
+mod abi;
+mod adapters;
+mod buffers;
+mod names;
+mod ports;

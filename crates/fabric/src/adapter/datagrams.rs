@@ -1,0 +1,187 @@
+//! Delivering datagrams, to one queue pair or to a multicast group, in turn with posters.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use softib_device::protocol::{AttachMulticast, Handle};
+use softib_device::shared::Claimant;
+use softib_device::{Errno, Error, Result, limits};
+use softib_transport::Traffic;
+use softib_wire::{Gid, Headers, Packet, Qpn, Route, Service};
+
+use super::Adapters;
+use super::registry::Kind;
+use crate::subnet::{Load, NodeId, Path, PortId};
+
+pub const PARKED_RETRY: Duration = Duration::from_micros(50);
+/// A poster that keeps a queue's gate shut for longer is taken to be stopped. Going round it costs
+/// only the order of that queue's completions.
+const PARKED_LIMIT: Duration = Duration::from_millis(100);
+/// Past this many waiting datagrams whose senders cannot be held up, the engine goes round at once.
+const MAX_WAITING: usize = 256;
+
+/// A datagram that waits for a poster to finish delivering another to the same queue.
+pub struct Parked {
+    pub path: Path,
+    headers: Headers,
+    payload: Vec<u8>,
+}
+
+impl Parked {
+    pub fn new(path: Path, packet: &Packet<'_>) -> Self {
+        Self { path, headers: packet.headers, payload: packet.payload.to_vec() }
+    }
+
+    pub fn packet(&self) -> Packet<'_> {
+        Packet { headers: self.headers, payload: &self.payload }
+    }
+}
+
+#[derive(Default)]
+pub struct DatagramState {
+    /// One that this queue pair has sent. It sends no other meanwhile.
+    pub parked: Option<Box<Parked>>,
+    /// Those for this queue pair from a group or from QP1.
+    pub waiting: VecDeque<Parked>,
+    pub groups: u32,
+}
+
+/// The queue pairs that are attached to each group, by adapter.
+pub type Attachments = FxHashMap<NodeId, FxHashMap<Gid, Vec<Handle>>>;
+
+impl Adapters {
+    /// False if a poster is in the way.
+    pub(super) fn try_deliver_datagram(
+        &mut self,
+        target: Handle,
+        path: &Path,
+        packet: &Packet<'_>,
+        now: Instant,
+    ) -> bool {
+        let receives = self.queue_pairs[&target].receives;
+        let Some(queue) = self.receive_queues.get_mut(&receives) else { return true };
+        if queue.shared.close_gate(Claimant::ENGINE) {
+            queue.shut_since = None;
+        } else if now - *queue.shut_since.get_or_insert(now) < PARKED_LIMIT {
+            return false;
+        }
+        self.deliver(target, path, packet, now);
+        self.receive_queues[&receives].shared.open_gate(Claimant::ENGINE);
+        true
+    }
+
+    /// For a datagram whose sender cannot be held up.
+    pub(super) fn offer_datagram(
+        &mut self,
+        target: Handle,
+        path: Path,
+        packet: &Packet<'_>,
+        now: Instant,
+    ) {
+        let found = &self.queue_pairs[&target];
+        let (is_datagram, waiting) =
+            (found.transport.service() == Service::Ud, found.datagrams.waiting.len());
+        if !is_datagram || (waiting == 0 && self.try_deliver_datagram(target, &path, packet, now)) {
+            return;
+        }
+        let queue = &mut self.queue_pair_mut(target).datagrams.waiting;
+        queue.push_back(Parked::new(path, packet));
+        if let Some(oldest) = queue.pop_front_if(|_| waiting == MAX_WAITING) {
+            self.deliver(target, &oldest.path, &oldest.packet(), now);
+        }
+        self.schedule.enqueue(target);
+    }
+
+    pub(super) fn deliver_waiting(&mut self, target: Handle, now: Instant) {
+        while let Some(next) = self.queue_pair_mut(target).datagrams.waiting.pop_front() {
+            if !self.try_deliver_datagram(target, &next.path, &next.packet(), now) {
+                return self.queue_pair_mut(target).datagrams.waiting.push_front(next);
+            }
+        }
+    }
+
+    pub(super) fn multicast(
+        &mut self,
+        from: PortId,
+        route: Route,
+        packet: &Packet<'_>,
+        now: Instant,
+    ) {
+        let traffic = Traffic { packets: 1, bytes: packet.encoded_len() as u64 };
+        let reached =
+            self.subnet.flood(from, &route, Load::data(&route, packet.payload.len()), traffic);
+        let Some(global) = route.global.filter(|_| packet.headers.destination == Qpn::MULTICAST)
+        else {
+            return;
+        };
+        for to in reached {
+            let attached =
+                self.attachments.get(&to.node).and_then(|groups| groups.get(&global.destination));
+            let targets: Vec<_> = attached
+                .into_iter()
+                .flatten()
+                .copied()
+                .filter(|target| self.queue_pairs[target].port() == to)
+                .collect();
+            targets
+                .into_iter()
+                .for_each(|target| self.offer_datagram(target, Path { to, route }, packet, now));
+        }
+    }
+
+    pub(super) fn attach_multicast(
+        &mut self,
+        caller: Handle,
+        request: AttachMulticast,
+    ) -> Result<()> {
+        let AttachMulticast { gid, queue_pair: handle, lid, attach, .. } = request;
+        let adapter = self.home_of(caller, handle, Kind::QueuePair)?.adapter;
+        if self.queue_pairs[&handle].transport.service() != Service::Ud {
+            return Err(Error::invalid("only a UD queue pair can be in a multicast group"));
+        }
+        if !gid.is_multicast() || !lid.is_multicast() {
+            return Err(Error::invalid(format!(
+                "GID {gid} with LID {:#x} is not a multicast address",
+                lid.0
+            )));
+        }
+        let groups = self.attachments.entry(adapter).or_default();
+        let members = groups.get(&gid).map_or(&[][..], Vec::as_slice);
+        match (attach, members.contains(&handle)) {
+            (true, true) => {}
+            (true, false) => {
+                if members.len() == limits::MAX_GROUP_MEMBERS as usize
+                    || (members.is_empty() && groups.len() == limits::MAX_GROUPS as usize)
+                {
+                    return Err(Error::new(
+                        Errno::NOMEM,
+                        "the adapter has too many groups, or the group too many members",
+                    ));
+                }
+                groups.entry(gid).or_default().push(handle);
+                self.queue_pair_mut(handle).datagrams.groups += 1;
+            }
+            (false, true) => self.detach_where(handle, |group| group == gid),
+            (false, false) => {
+                return Err(Error::invalid(format!("the queue pair is not attached to {gid}")));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn detach_where(&mut self, handle: Handle, is_meant: impl Fn(Gid) -> bool) {
+        let Some(queue_pair) =
+            self.queue_pairs.get_mut(&handle).filter(|found| found.datagrams.groups > 0)
+        else {
+            return;
+        };
+        self.attachments.entry(queue_pair.home.adapter).or_default().retain(|&gid, members| {
+            if is_meant(gid) {
+                queue_pair.datagrams.groups -=
+                    members.extract_if(.., |member| *member == handle).count() as u32;
+            }
+            !members.is_empty()
+        });
+    }
+}

@@ -1,0 +1,127 @@
+//! Runs management, and passes on to queue pairs and programs what it has changed.
+
+use std::time::Instant;
+
+use softib_device::Result;
+use softib_device::protocol::{Command, Handle, Message, PublishController};
+use softib_wire::mad::{self, class};
+use softib_wire::{Packet, Qpn};
+
+use super::Adapters;
+use super::registry::Kind;
+use crate::management::agents::{Delivery, Owner, Parcel};
+use crate::management::{self, Arrival};
+
+/// The packets and messages that are handled between looks for commands.
+const ROUND: usize = 4096;
+
+impl Adapters {
+    pub(super) fn management_deadline(&self, now: Instant) -> Option<Instant> {
+        let agents = &self.management.agents;
+        let queued =
+            agents.parcels.len() + agents.deliveries.len() + self.management.arrivals.len();
+        let is_idle = queued == 0 && self.subnet.news.is_empty();
+        if is_idle { agents.deadline() } else { Some(now) }
+    }
+
+    pub(super) fn manage(&mut self, now: Instant) {
+        for _ in 0..ROUND {
+            let agents = &mut self.management.agents;
+            if let Some(delivery) = agents.deliveries.pop_front() {
+                self.hand_over(delivery, now);
+            } else if let Some(parcel) = agents.parcels.pop_front() {
+                self.carry_parcel(parcel, now);
+            } else if let Some(arrival) = self.management.arrivals.pop_front() {
+                self.receive_mad(arrival, now);
+            } else if !self.subnet.news.is_empty() {
+                self.spread_news(now);
+            } else if !agents.expire(now) {
+                return;
+            }
+        }
+    }
+
+    fn carry_parcel(&mut self, parcel: Parcel, now: Instant) {
+        match management::carry(&mut self.subnet, parcel) {
+            Some(arrival) if arrival.headers.destination <= Qpn::GENERAL => {
+                self.receive_mad(arrival, now)
+            }
+            Some(Arrival { path, headers, mad, .. }) => {
+                if let Some(target) = self.queue_pair_at(path.to, headers.destination) {
+                    self.offer_datagram(target, path, &Packet { headers, payload: &mad }, now);
+                }
+            }
+            None => {}
+        }
+    }
+
+    fn receive_mad(&mut self, arrival: Arrival, now: Instant) {
+        if mad::class_of(&arrival.mad) == class::PERFORMANCE {
+            self.collect_all();
+        }
+        self.management.receive(&mut self.subnet, arrival, now);
+        // Before the answer leaves, so that no poster goes by the old tables once it has come.
+        self.withdraw_outdated_links();
+    }
+
+    fn hand_over(&mut self, delivery: Delivery, now: Instant) {
+        match (delivery.owner, &mut self.manager) {
+            (Owner::Program(port), _) => {
+                // A program that hears of a change must find it in force.
+                self.spread_news(now);
+                self.pass_to_program(port, delivery.envelope, &delivery.message);
+            }
+            (Owner::Manager, Some(manager)) => {
+                manager.receive(&mut self.subnet, &mut self.management.agents, delivery, now)
+            }
+            (Owner::Manager, None) => {}
+        }
+    }
+
+    fn withdraw_outdated_links(&mut self) {
+        if std::mem::take(&mut self.subnet.news.courses_changed) {
+            let links: Vec<_> = self.links.keys().copied().collect();
+            links.into_iter().for_each(|link| _ = self.withdraw(link));
+        }
+    }
+
+    pub(super) fn spread_news(&mut self, now: Instant) {
+        for port in std::mem::take(&mut self.subnet.news.retraining) {
+            self.subnet.retrain(port);
+        }
+        if std::mem::take(&mut self.subnet.news.links_changed)
+            && let Some(manager) = &mut self.manager
+        {
+            manager.sweep(&mut self.subnet, &mut self.management.agents, now);
+        }
+        self.withdraw_outdated_links();
+        self.management.send_traps(&mut self.subnet, now);
+        let events = std::mem::take(&mut self.subnet.news.events);
+        self.raise_port_events(events);
+    }
+
+    pub(super) fn publish_controller(
+        &mut self,
+        caller: Handle,
+        request: PublishController,
+        message: &Message,
+    ) -> Result<Handle> {
+        let (home, services) =
+            (self.home_in(caller, request.context)?, message.trailer(PublishController::NAME)?);
+        let (handle, adapter) = match request.controller.some() {
+            Some(handle) => (handle, self.home_of(caller, handle, Kind::Controller)?.adapter),
+            None => (self.registry.insert(Kind::Controller, home, &[])?, home.adapter),
+        };
+        let published = self.management.units.publish(
+            &mut self.subnet,
+            adapter,
+            handle,
+            request.profile,
+            services,
+        );
+        if published.is_err() && handle != request.controller {
+            self.registry.remove(handle);
+        }
+        published.map(|()| handle)
+    }
+}

@@ -1,0 +1,359 @@
+//! The MAD layer: who gets which datagram, and transactions with their timeouts and segments.
+//!
+//! It does no I/O. Packets to carry gather in one queue, and messages for owners in another.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use softib_device::protocol::{AgentSetup, Correspondent, Envelope, Handle};
+use softib_device::{Errno, Error, Result};
+use softib_transport::rmpp;
+use softib_wire::Lid;
+use softib_wire::mad::{self, MAD_LEN, Mad, class, header, vendor};
+
+use crate::subnet::PortId;
+use crate::timers::Timers;
+
+/// Of one agent: the sends that are not over, and likewise the multi-packet messages coming in.
+const MAX_TRANSACTIONS: usize = 1 << 16;
+
+/// It is the upper half of the transaction ids of the agent's requests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct AgentId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    /// A program's management port.
+    Program(Handle),
+    Manager,
+}
+
+/// One packet that an end port sends.
+pub struct Parcel {
+    pub from: PortId,
+    pub to: Correspondent,
+    pub mad: Mad,
+}
+
+/// A message that has arrived, or the header of one of the owner's own that has failed.
+pub struct Delivery {
+    pub owner: Owner,
+    pub port: PortId,
+    pub envelope: Envelope,
+    pub message: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+struct Transaction {
+    id: u64,
+    class: u8,
+    /// For one that someone else began: who. Their ids are not unique.
+    requester: Option<Lid>,
+}
+
+impl Transaction {
+    fn of(message: &[u8], requester: Option<Lid>) -> Self {
+        let id = header::AGENT.get(message) << 32 | header::TRANSACTION.get(message);
+        Self { id, class: mad::class_of(message), requester }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Direction {
+    Out,
+    In,
+}
+
+struct Sending {
+    /// With the retries that are left.
+    envelope: Envelope,
+    message: Vec<u8>,
+    transfer: Option<rmpp::Sender>,
+}
+
+struct Agent {
+    owner: Owner,
+    port: PortId,
+    setup: AgentSetup,
+    sending: FxHashMap<Transaction, Sending>,
+    receiving: FxHashMap<Transaction, rmpp::Receiver>,
+}
+
+impl Agent {
+    fn segments(&self, message: &[u8]) -> bool {
+        self.setup.rmpp && message.len() >= mad::rmpp::LEN && mad::is_rmpp(message)
+    }
+}
+
+/// A port, and a class with its version and vendor.
+type Service = (PortId, u8, u8, u32);
+
+fn service(port: PortId, class: u8, version: u8, oui: u32) -> Service {
+    (port, class, version, if class::has_oui(class) { oui } else { 0 })
+}
+
+#[derive(Default)]
+pub struct Agents {
+    agents: FxHashMap<AgentId, Agent>,
+    last: u32,
+    /// The agents that take requests.
+    servers: FxHashMap<Service, Vec<AgentId>>,
+    timers: Timers<(AgentId, Direction, Transaction)>,
+    pub parcels: VecDeque<Parcel>,
+    pub deliveries: VecDeque<Delivery>,
+}
+
+impl Agents {
+    pub fn register(&mut self, owner: Owner, port: PortId, setup: AgentSetup) -> Result<AgentId> {
+        if setup.rmpp && setup.class != 0 && class::rmpp_header_len(setup.class).is_none() {
+            return Err(Error::invalid(format!(
+                "class {:#x} has no multi-packet transfers",
+                setup.class
+            )));
+        }
+        let id = loop {
+            self.last = self.last.wrapping_add(1).max(1);
+            if !self.agents.contains_key(&AgentId(self.last)) {
+                break AgentId(self.last);
+            }
+        };
+        if setup.methods() != 0 {
+            let servers = self
+                .servers
+                .entry(service(port, setup.class, setup.version, setup.oui))
+                .or_default();
+            if servers.iter().any(|other| self.agents[other].setup.methods() & setup.methods() != 0)
+            {
+                let reason = format!("another agent has these methods of class {:#x}", setup.class);
+                return Err(Error::new(Errno::BUSY, reason));
+            }
+            servers.push(id);
+        }
+        let (sending, receiving) = Default::default();
+        self.agents.insert(id, Agent { owner, port, setup, sending, receiving });
+        Ok(id)
+    }
+
+    pub fn unregister(&mut self, id: AgentId) {
+        let Some(Agent { port, setup, sending, receiving, .. }) = self.agents.remove(&id) else {
+            return;
+        };
+        sending.into_keys().for_each(|key| self.timers.set((id, Direction::Out, key), None));
+        receiving.into_keys().for_each(|key| self.timers.set((id, Direction::In, key), None));
+        let service = service(port, setup.class, setup.version, setup.oui);
+        if let Some(servers) = self.servers.get_mut(&service) {
+            servers.retain(|server| *server != id);
+            if servers.is_empty() {
+                self.servers.remove(&service);
+            }
+        }
+    }
+
+    /// Whether some agent on the port takes requests of this class, in its first version.
+    pub fn serves(&self, port: PortId, class: u8) -> bool {
+        self.servers.contains_key(&service(port, class, 1, 0))
+    }
+
+    /// With a timeout, the message is sent again until it is answered, or else comes back as failed.
+    pub fn send(&mut self, envelope: Envelope, mut message: Vec<u8>, now: Instant) {
+        let id = AgentId(envelope.agent);
+        let Some(agent) = self.agents.get_mut(&id).filter(|_| message.len() >= header::LEN) else {
+            return;
+        };
+        let is_response = mad::is_response(&message);
+        if !is_response {
+            header::AGENT.set(&mut message, id.0);
+        }
+        let key = Transaction::of(&message, is_response.then_some(envelope.peer.address.lid));
+        let is_segmented = agent.segments(&message);
+        if !is_segmented && envelope.timeout_ms == 0 {
+            return self.parcels.push_back(parcel(agent.port, envelope.peer, &message));
+        }
+        let sending = Sending { envelope, message, transfer: None };
+        match agent.sending.contains_key(&key) {
+            // The answer to a repeated request, while the first answer is still on its way.
+            true if is_response => {}
+            true => self.fail(id, sending, Errno::INVAL),
+            false if agent.sending.len() == MAX_TRANSACTIONS => {
+                self.fail(id, sending, Errno::NOBUFS)
+            }
+            false => {
+                agent.sending.insert(key, sending);
+                self.transmit(id, key, now);
+            }
+        }
+    }
+
+    /// Ends the agent's request with this transaction id. False if it was over already.
+    pub fn cancel(&mut self, id: AgentId, class: u8, transaction: u32) -> bool {
+        let key = Transaction {
+            id: u64::from(id.0) << 32 | u64::from(transaction),
+            class,
+            requester: None,
+        };
+        self.finish(id, key).map(|sending| self.fail(id, sending, Errno::CANCELED)).is_some()
+    }
+
+    /// Sends from the beginning.
+    fn transmit(&mut self, id: AgentId, key: Transaction, now: Instant) {
+        let Some(agent) = self.agents.get_mut(&id) else { return };
+        let is_segmented = agent.segments(&agent.sending[&key].message);
+        let Some(sending) = agent.sending.get_mut(&key) else { return };
+        if is_segmented {
+            sending.transfer = Some(rmpp::Sender::new(sending.message.clone(), now));
+        } else {
+            self.parcels.push_back(parcel(agent.port, sending.envelope.peer, &sending.message));
+        }
+        self.proceed(id, key, now);
+    }
+
+    /// Sends the segments that the window allows, and sets the timer for what is awaited.
+    fn proceed(&mut self, id: AgentId, key: Transaction, now: Instant) {
+        let Some(Agent { port, sending, .. }) = self.agents.get_mut(&id) else { return };
+        let Some(Sending { envelope, transfer, .. }) = sending.get_mut(&key) else { return };
+        let deadline = match transfer {
+            Some(transfer) => {
+                let segments = std::iter::from_fn(|| transfer.next_packet());
+                self.parcels.extend(segments.map(|mad| Parcel {
+                    from: *port,
+                    to: envelope.peer,
+                    mad,
+                }));
+                transfer.deadline()
+            }
+            None if envelope.timeout_ms == 0 => return drop(self.finish(id, key)),
+            None => now + Duration::from_millis(envelope.timeout_ms.into()),
+        };
+        self.timers.set((id, Direction::Out, key), Some(deadline));
+    }
+
+    fn finish(&mut self, id: AgentId, key: Transaction) -> Option<Sending> {
+        self.timers.set((id, Direction::Out, key), None);
+        self.agents.get_mut(&id)?.sending.remove(&key)
+    }
+
+    fn fail(&mut self, id: AgentId, Sending { envelope, message, .. }: Sending, errno: Errno) {
+        let envelope = Envelope { status: errno.raw_os_error() as u32, ..envelope };
+        self.deliver(id, envelope, message[..header::LEN].to_vec());
+    }
+
+    fn abort(&mut self, id: AgentId, key: Transaction, failure: rmpp::Failure) {
+        let Some(sending) = self.finish(id, key) else { return };
+        let farewell = sending.transfer.as_ref().and_then(|transfer| transfer.farewell(failure));
+        let (from, to) = (self.agents[&id].port, sending.envelope.peer);
+        self.parcels.extend(farewell.map(|mad| Parcel { from, to, mad }));
+        let is_silence = failure == rmpp::Failure::TooManyRetries;
+        self.fail(id, sending, if is_silence { Errno::TIMEDOUT } else { Errno::CONNABORTED });
+    }
+
+    fn deliver(&mut self, id: AgentId, envelope: Envelope, message: Vec<u8>) {
+        let Agent { owner, port, .. } = self.agents[&id];
+        self.deliveries.push_back(Delivery { owner, port, envelope, message });
+    }
+
+    fn addressee(&self, port: PortId, mad: &Mad) -> Option<AgentId> {
+        if mad::is_response(mad) {
+            let id = AgentId(header::AGENT.get(mad) as u32);
+            return (self.agents.get(&id)?.port == port).then_some(id);
+        }
+        let (version, oui) = (header::CLASS_VERSION.get(mad) as u8, vendor::OUI.get(mad) as u32);
+        let servers = self.servers.get(&service(port, mad::class_of(mad), version, oui))?;
+        servers
+            .iter()
+            .copied()
+            .find(|id| self.agents[id].setup.methods() >> mad::method_of(mad) & 1 == 1)
+    }
+
+    /// Takes a packet that has arrived. False if no agent is there for it.
+    pub fn receive(&mut self, port: PortId, peer: Correspondent, mad: &Mad, now: Instant) -> bool {
+        let Some(id) = self.addressee(port, mad) else { return false };
+        let is_response = mad::is_response(mad);
+        let key = Transaction::of(mad, (!is_response).then_some(peer.address.lid));
+        let message = match self.agents[&id].segments(mad) {
+            false => Some(mad.to_vec()),
+            true if rmpp::is_data(mad) => self.reassemble(id, key, peer, mad, now),
+            true => {
+                self.acknowledged(id, key, mad, now);
+                None
+            }
+        };
+        // An agent that does its own segmenting gets the segments that follow the first, too.
+        let is_raw_segment = mad::is_rmpp(mad) && !self.agents[&id].setup.rmpp;
+        if let Some(message) = message
+            && (!is_response || self.finish(id, key).is_some() || is_raw_segment)
+        {
+            self.deliver(id, Envelope::new(id.0, peer), message);
+        }
+        true
+    }
+
+    fn reassemble(
+        &mut self,
+        id: AgentId,
+        key: Transaction,
+        peer: Correspondent,
+        mad: &Mad,
+        now: Instant,
+    ) -> Option<Vec<u8>> {
+        let agent = self.agents.get_mut(&id)?;
+        let is_awaited = key.requester.is_some() || agent.sending.contains_key(&key);
+        // A transaction id may be used again as soon as its request has been answered.
+        let is_new = |receiver: &rmpp::Receiver| receiver.is_finished() && key.requester.is_none();
+        if is_awaited
+            && agent.receiving.get(&key).is_none_or(is_new)
+            && agent.receiving.len() < MAX_TRANSACTIONS
+        {
+            agent.receiving.insert(key, rmpp::Receiver::new(now));
+        }
+        let receiver = agent.receiving.get_mut(&key)?;
+        let reaction = receiver.receive(mad, now);
+        self.parcels.extend(reaction.reply.map(|mad| Parcel { from: agent.port, to: peer, mad }));
+        let deadline = if reaction.failed { now } else { receiver.deadline() };
+        self.timers.set((id, Direction::In, key), Some(deadline));
+        reaction.message
+    }
+
+    fn acknowledged(&mut self, id: AgentId, key: Transaction, mad: &Mad, now: Instant) {
+        let sending = self.agents.get_mut(&id).and_then(|agent| agent.sending.get_mut(&key));
+        let Some(Sending { transfer: slot @ Some(_), .. }) = sending else { return };
+        match slot.as_mut().map(|transfer| transfer.receive(mad, now)) {
+            Some(Err(failure)) => return self.abort(id, key, failure),
+            Some(Ok(true)) => *slot = None,
+            _ => {}
+        }
+        self.proceed(id, key, now);
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.timers.earliest()
+    }
+
+    /// Acts on one timer that has run out, and returns whether there was one.
+    pub fn expire(&mut self, now: Instant) -> bool {
+        let Some((id, direction, key)) = self.timers.pop_due(now) else { return false };
+        let Some(agent) = self.agents.get_mut(&id) else { return true };
+        match (direction, agent.sending.get_mut(&key)) {
+            (Direction::In, _) => drop(agent.receiving.remove(&key)),
+            (_, Some(Sending { transfer: Some(transfer), .. })) => match transfer.expire(now) {
+                Ok(()) => self.proceed(id, key, now),
+                Err(failure) => self.abort(id, key, failure),
+            },
+            (_, Some(Sending { envelope, .. })) if envelope.retries > 0 => {
+                envelope.retries -= 1;
+                self.transmit(id, key, now);
+            }
+            _ => self
+                .finish(id, key)
+                .into_iter()
+                .for_each(|sending| self.fail(id, sending, Errno::TIMEDOUT)),
+        }
+        true
+    }
+}
+
+fn parcel(from: PortId, to: Correspondent, message: &[u8]) -> Parcel {
+    let (mut mad, len) = ([0; MAD_LEN], message.len().min(MAD_LEN));
+    mad[..len].copy_from_slice(&message[..len]);
+    Parcel { from, to, mad }
+}

@@ -1,0 +1,25 @@
+//! The part of the provider interface that deals in management datagrams.
+
+use std::os::fd::BorrowedFd;
+
+use crate::{AgentSetup, ControllerProfile, Envelope, Result, ServiceEntry};
+
+/// A share of a port's QP0 and QP1. Dropping it ends its agents.
+pub trait MadPort: Send + Sync {
+    /// Readable while [`MadPort::receive`] has something to say.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+    fn register(&self, setup: AgentSetup) -> Result<u32>;
+    fn unregister(&self, agent: u32) -> Result<()>;
+    fn send(&self, envelope: &Envelope, mad: &[u8]) -> Result<()>;
+    /// The request comes back with `ECANCELED`. `transaction` is the lower half of its id.
+    fn cancel(&self, agent: u32, class: u8, transaction: u32) -> Result<()>;
+    /// The next message's envelope and length, without waiting for one. If it does not fit, `into`
+    /// gets its beginning and it is the next message still.
+    fn receive(&self, into: &mut [u8]) -> Result<Option<(Envelope, usize)>>;
+}
+
+/// An I/O controller that the adapter's device management agent shows.
+pub trait Controller: Send + Sync {
+    fn update(&self, profile: &ControllerProfile, services: &[ServiceEntry]) -> Result<()>;
+    fn destroy(&self) -> Result<()>;
+}

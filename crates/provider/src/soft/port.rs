@@ -1,0 +1,120 @@
+//! Ports, and their management datagrams.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex};
+
+use softib_device::protocol::{
+    self, CancelMad, Command, Handle, MAX_MESSAGE_LEN, MadMessage, Message, OpenMadPort, QueryGids,
+    QueryPkeys, QueryPort, RegisterAgent, UnregisterAgent,
+};
+use softib_wire::{Gid, Guid, Pkey};
+
+use super::Soft;
+use super::session::Session;
+use super::stream::Stream;
+use crate::{AgentSetup, Envelope, MadPort, Port, PortInfo, Result, lock};
+
+pub(super) struct SoftPort {
+    soft: Soft,
+    session: Arc<Session>,
+    port: QueryPort,
+}
+
+impl SoftPort {
+    pub fn boxed(soft: &Soft, session: Arc<Session>, device: Guid, port: u8) -> Box<dyn Port> {
+        Box::new(Self {
+            soft: soft.clone(),
+            session,
+            port: QueryPort { device, port, padding: [0; _] },
+        })
+    }
+}
+
+impl Port for SoftPort {
+    fn info(&self) -> Result<PortInfo> {
+        self.session.connection.call(&self.port)
+    }
+
+    fn gids(&self) -> Result<Vec<Gid>> {
+        self.session.connection.exchange(&QueryGids { port: self.port })?.1.trailer(QueryGids::NAME)
+    }
+
+    fn pkeys(&self) -> Result<Vec<Pkey>> {
+        self.session
+            .connection
+            .exchange(&QueryPkeys { port: self.port })?
+            .1
+            .trailer(QueryPkeys::NAME)
+    }
+
+    fn open_management(&self) -> Result<Arc<dyn MadPort>> {
+        let (handle, mut reply) =
+            self.session.connection.exchange(&OpenMadPort { port: self.port })?;
+        let reader = Mutex::new(Reader { buffer: vec![0; MAX_MESSAGE_LEN], refused: None });
+        Ok(Arc::new(SoftMadPort {
+            soft: self.soft.clone(),
+            handle,
+            stream: Stream::open(&mut reply)?,
+            reader,
+        }))
+    }
+}
+
+struct Reader {
+    buffer: Vec<u8>,
+    /// The first part of a message that did not fit.
+    refused: Option<Message>,
+}
+
+/// It belongs to whoever has its stream, so a forked child may go on using it.
+struct SoftMadPort {
+    soft: Soft,
+    handle: Handle,
+    stream: Stream,
+    reader: Mutex<Reader>,
+}
+
+impl MadPort for SoftMadPort {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+
+    fn register(&self, setup: AgentSetup) -> Result<u32> {
+        self.soft.call(&RegisterAgent { setup, port: self.handle, padding: 0 })
+    }
+
+    fn unregister(&self, agent: u32) -> Result<()> {
+        self.soft.call(&UnregisterAgent { port: self.handle, agent })
+    }
+
+    fn send(&self, envelope: &Envelope, mad: &[u8]) -> Result<()> {
+        self.stream.send(&protocol::pack_mad(envelope, mad)?)
+    }
+
+    fn cancel(&self, agent: u32, class: u8, transaction: u32) -> Result<()> {
+        self.soft.call(&CancelMad { port: self.handle, agent, transaction, class, padding: [0; _] })
+    }
+
+    fn receive(&self, into: &mut [u8]) -> Result<Option<(Envelope, usize)>> {
+        let Reader { buffer, refused } = &mut *lock(&self.reader);
+        let first =
+            refused.take().map_or_else(|| self.stream.try_receive(buffer), |first| Ok(Some(first)));
+        let Some(first) = first? else { return Ok(None) };
+        let MadMessage { envelope, length } = first.core("a management datagram")?;
+        let length = length as usize;
+        let store = |into: &mut [u8], part: &[u8]| {
+            let len = part.len().min(into.len());
+            into[..len].copy_from_slice(&part[..len]);
+            len
+        };
+        let mut filled = store(into, &first.trailer);
+        if length > into.len() {
+            *refused = Some(first);
+        } else {
+            while filled < length {
+                filled += store(&mut into[filled..], &self.stream.receive(buffer)?.trailer);
+            }
+        }
+        Ok(Some((envelope, length)))
+    }
+}
