@@ -46,6 +46,8 @@ fn parse_file(bytes: &[u8], path: Option<&Path>) -> Result<Topology, Error> {
         net_file::parse(&text, path)
     } else if toml_file::recognize(&text) {
         toml_file::parse(&text)
+    } else if text.trim().is_empty() {
+        Err(Error::new("the file is empty"))
     } else {
         Err(Error::new(
             "not a topology: expected TOML, or the Switch and Ca records of ibnetdiscover \

@@ -92,7 +92,7 @@ impl Layout {
         let row_width = |row: &[Cell]| row.iter().map(|cell| cell.width(fabric) + GAP).sum::<f64>();
         let width = rows.iter().map(|row| row_width(row)).fold(min_width, f64::max);
         // Long cables need a steep enough slope to be told apart.
-        let row_gap = (width / 9.0).clamp(64.0, 480.0);
+        let row_gap = (width / 7.0).clamp(64.0, 480.0);
         let mut arched = vec![false; fabric.levels.len()];
         for [a, b] in drawn.iter().map(|&link| fabric.topology.links[link].ends) {
             arched[a.node] |= fabric.levels[a.node] == fabric.levels[b.node];

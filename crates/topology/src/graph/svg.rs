@@ -27,7 +27,8 @@ impl Display for Svg<'_> {
 
         let (down, up): (Vec<_>, Vec<_>) =
             layout.cables.iter().partition(|cable| self.0.down[cable.link]);
-        writeln!(out, r#"<g fill="none" stroke="{CABLE_COLOR}">"#)?;
+        let thickness = if self.0.is_large { 0.6 } else { 1.0 };
+        writeln!(out, r#"<g fill="none" stroke="{CABLE_COLOR}" stroke-width="{thickness}">"#)?;
         for [(x1, y1), (x2, y2)] in &layout.trunks {
             writeln!(out, r#"<path d="M{x1:.1} {y1:.1}L{x2:.1} {y2:.1}"/>"#)?;
         }

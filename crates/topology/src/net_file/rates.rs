@@ -98,6 +98,11 @@ impl Masks {
     }
 }
 
+/// The value of `w=` that allows only `width`.
+pub(super) fn width_mask(width: Width) -> u8 {
+    (0..).zip(WIDTH_BITS).map(|(bit, other)| u8::from(other == width) << bit).sum()
+}
+
 fn translate(mask: u64, members: &[u16]) -> u16 {
     let present = members.iter().enumerate().filter(|&(bit, _)| mask >> bit & 1 != 0);
     present.fold(0, |set, (_, member)| set | 1 << member)

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use super::rates::width_mask;
 use crate::{Link, Node, NodeKind, PortRef, Topology};
 
 impl Topology {
@@ -64,13 +65,18 @@ fn write_cable(
     (far, far_port): (&Node, u8),
     link: &Link,
 ) -> fmt::Result {
-    write!(out, "{}\t{}{}\t\t# ", end(near, near_port), id(far), end(far, far_port))?;
+    write!(out, "{}\t{}{}", end(near, near_port), id(far), end(far, far_port))?;
+    // ibsim skips the rate in a router's comment, and stops if the two ends share no width.
+    if near.kind == NodeKind::Router {
+        write!(out, " w={}", width_mask(link.width))?;
+    }
+    write!(out, "\t\t# ")?;
     if near.kind != NodeKind::Switch {
         let port = near.ports[usize::from(near_port)];
         write!(out, "lid {} lmc {} ", port.lid.unwrap_or(0), port.lmc)?;
     }
-    // ibsim takes any equals sign on this line for an option.
-    let description = far.description.replace('=', " ");
+    // Only a reminder, in which ibsim would take these for an option, the end and an address.
+    let description = far.description.replace(['=', '"'], " ").replace("lid ", "lid_");
     let lid = far.ports[far.addressed_port(far_port)].lid.unwrap_or(0);
     writeln!(out, "\"{description}\" lid {lid} {}{}", link.width, link.speed)
 }

@@ -19,7 +19,7 @@ use schema::{File, Text};
 
 /// Whether any line starts like a table or a key, so that TOML's errors would make sense.
 pub(crate) fn recognize(text: &str) -> bool {
-    text.lines().map(str::trim).any(|line| {
+    text.split(['\n', '\r']).map(str::trim).any(|line| {
         let is_key = |(key, _): (&str, _)| !key.trim().contains([' ', '\t', '#']);
         line.starts_with("[[") || line.split_once('=').is_some_and(is_key)
     })
@@ -52,14 +52,18 @@ struct Scope {
 
 impl Scope {
     fn deserialize(&self, text: &str) -> Result<File, Error> {
-        let convert = |error: toml::de::Error| {
+        let convert = |error: toml::de::Error, with_line: bool| {
             let cause = without_controls(&error.message().chars().take(300).collect::<String>());
-            match error.span() {
-                Some(span) => Error::at(self.line_at(span.start), cause),
-                None => Error::new(cause),
+            let Some(line) = error.span().map(|span| self.line_at(span.start)) else {
+                return Error::new(cause);
+            };
+            // Quoting shows what an editor hides, such as a no-break space.
+            match text.lines().nth(line - 1).filter(|_| with_line) {
+                Some(content) => Error::at(line, format!("{cause}, in {}", quoted(content))),
+                None => Error::at(line, cause),
             }
         };
-        let document = DeTable::parse(text).map_err(convert)?;
+        let document = DeTable::parse(text).map_err(|error| convert(error, true))?;
         // Before the keys are checked, since a later version's would hide the real cause.
         if let Some(version) = document.get_ref().get("version") {
             let number = version.get_ref().as_integer();
@@ -67,7 +71,7 @@ impl Scope {
                 return Err(self.error(version, "this release of softib reads only version 1"));
             }
         }
-        File::deserialize(Deserializer::from(document)).map_err(convert)
+        File::deserialize(Deserializer::from(document)).map_err(|error| convert(error, false))
     }
 
     fn line_at(&self, offset: usize) -> usize {
