@@ -41,7 +41,7 @@ struct Client {
     pid: u32,
     death: Option<OwnedFd>,
     greeted: bool,
-    /// It could not be answered. Its commands are ignored until it goes.
+    /// It could not be answered. Its commands are ignored while its objects are destroyed.
     evicted: bool,
     holds: bool,
     process: Option<Handle>,
@@ -227,13 +227,10 @@ impl Daemon {
     }
 
     fn finish_eviction(&mut self, id: u64) -> Poll<()> {
-        let Some(Client { socket: Some(socket), process, .. }) = self.clients.get(&id) else {
-            return Poll::Ready(());
-        };
-        if let Some(process) = process {
-            std::task::ready!(self.adapters.evict(*process));
+        if let Some(process) = self.clients.get(&id).and_then(|client| client.process) {
+            std::task::ready!(self.adapters.evict(process));
         }
-        let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
+        self.disconnect(id);
         Poll::Ready(())
     }
 

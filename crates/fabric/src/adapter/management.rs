@@ -74,7 +74,7 @@ impl Adapters {
             (Owner::Manager, Some(manager)) => {
                 manager.receive(&mut self.subnet, &mut self.management.agents, delivery, now)
             }
-            (Owner::Manager, None) => {}
+            (Owner::Manager, None) | (Owner::Connections, _) => {}
         }
     }
 

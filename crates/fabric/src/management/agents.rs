@@ -27,6 +27,8 @@ pub enum Owner {
     /// A program's management port.
     Program(Handle),
     Manager,
+    /// The connection manager.
+    Connections,
 }
 
 /// One packet that an end port sends.
