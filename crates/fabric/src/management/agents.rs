@@ -17,6 +17,8 @@ use crate::timers::Timers;
 
 /// Of one agent: the sends that are not over, and likewise the multi-packet messages coming in.
 const MAX_TRANSACTIONS: usize = 1 << 16;
+/// The bytes of one agent's sends that are not over. Nobody need take the administrator's tables.
+const MAX_HELD: usize = 4 * rmpp::MAX_MESSAGE;
 
 /// It is the upper half of the transaction ids of the agent's requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -70,7 +72,11 @@ enum Direction {
 struct Sending {
     /// With the retries that are left.
     envelope: Envelope,
+    /// Only the header, if the rest went into a transfer.
     message: Vec<u8>,
+    len: usize,
+    is_segmented: bool,
+    /// Until the receiver has the whole message.
     transfer: Option<rmpp::Sender>,
 }
 
@@ -79,6 +85,7 @@ struct Agent {
     port: PortId,
     setup: AgentSetup,
     sending: FxHashMap<Transaction, Sending>,
+    held: usize,
     receiving: FxHashMap<Transaction, rmpp::Receiver>,
 }
 
@@ -133,7 +140,7 @@ impl Agents {
             servers.push(id);
         }
         let (sending, receiving) = Default::default();
-        self.agents.insert(id, Agent { owner, port, setup, sending, receiving });
+        self.agents.insert(id, Agent { owner, port, setup, sending, held: 0, receiving });
         Ok(id)
     }
 
@@ -172,15 +179,22 @@ impl Agents {
         if !is_segmented && envelope.timeout_ms == 0 {
             return self.parcels.push_back(parcel(agent.port, envelope.peer, &message));
         }
-        let sending = Sending { envelope, message, transfer: None };
+        let len = message.len();
+        let mut sending = Sending { envelope, message, len, is_segmented, transfer: None };
         match agent.sending.contains_key(&key) {
             // The answer to a repeated request, while the first answer is still on its way.
             true if is_response => {}
             true => self.fail(id, sending, Errno::INVAL),
-            false if agent.sending.len() == MAX_TRANSACTIONS => {
+            false if agent.sending.len() == MAX_TRANSACTIONS || agent.held + len > MAX_HELD => {
                 self.fail(id, sending, Errno::NOBUFS)
             }
             false => {
+                if is_segmented {
+                    let header = sending.message[..header::LEN].to_vec();
+                    let whole = std::mem::replace(&mut sending.message, header);
+                    sending.transfer = Some(rmpp::Sender::new(whole, now));
+                }
+                agent.held += len;
                 agent.sending.insert(key, sending);
                 self.transmit(id, key, now);
             }
@@ -197,14 +211,10 @@ impl Agents {
         self.finish(id, key).map(|sending| self.fail(id, sending, Errno::CANCELED)).is_some()
     }
 
-    /// Sends from the beginning.
+    /// Makes one try. A transfer repeats its own segments, so a later try only waits again.
     fn transmit(&mut self, id: AgentId, key: Transaction, now: Instant) {
-        let Some(agent) = self.agents.get_mut(&id) else { return };
-        let is_segmented = agent.segments(&agent.sending[&key].message);
-        let Some(sending) = agent.sending.get_mut(&key) else { return };
-        if is_segmented {
-            sending.transfer = Some(rmpp::Sender::new(sending.message.clone(), now));
-        } else {
+        let Some(agent) = self.agents.get(&id) else { return };
+        if let Some(sending) = agent.sending.get(&key).filter(|sending| !sending.is_segmented) {
             self.parcels.push_back(parcel(agent.port, sending.envelope.peer, &sending.message));
         }
         self.proceed(id, key, now);
@@ -232,7 +242,8 @@ impl Agents {
 
     fn finish(&mut self, id: AgentId, key: Transaction) -> Option<Sending> {
         self.timers.set((id, Direction::Out, key), None);
-        self.agents.get_mut(&id)?.sending.remove(&key)
+        let agent = self.agents.get_mut(&id)?;
+        agent.sending.remove(&key).inspect(|sending| agent.held -= sending.len)
     }
 
     fn fail(&mut self, id: AgentId, Sending { envelope, message, .. }: Sending, errno: Errno) {
@@ -311,8 +322,14 @@ impl Agents {
         let receiver = agent.receiving.get_mut(&key)?;
         let reaction = receiver.receive(mad, now);
         self.parcels.extend(reaction.reply.map(|mad| Parcel { from: agent.port, to: peer, mad }));
-        let deadline = if reaction.failed { now } else { receiver.deadline() };
-        self.timers.set((id, Direction::In, key), Some(deadline));
+        let (is_finished, deadline) = (receiver.is_finished(), receiver.deadline());
+        // A finished one stays only in case its last ACK is lost, and must not crowd out new ones.
+        let stays =
+            !reaction.failed && (!is_finished || agent.receiving.len() < MAX_TRANSACTIONS / 2);
+        if !stays {
+            agent.receiving.remove(&key);
+        }
+        self.timers.set((id, Direction::In, key), stays.then_some(deadline));
         reaction.message
     }
 
@@ -358,4 +375,54 @@ fn parcel(from: PortId, to: Correspondent, message: &[u8]) -> Parcel {
     let (mut mad, len) = ([0; MAD_LEN], message.len().min(MAD_LEN));
     mad[..len].copy_from_slice(&message[..len]);
     Parcel { from, to, mad }
+}
+
+#[cfg(test)]
+mod tests {
+    use softib_wire::mad::method;
+
+    use super::*;
+    use crate::subnet::NodeId;
+
+    const PORT: PortId = PortId { node: NodeId(0), number: 1 };
+
+    fn register(agents: &mut Agents, methods: u128) -> Envelope {
+        let setup = AgentSetup::new(class::DEVICE, 1, methods);
+        let AgentId(agent) = agents.register(Owner::Manager, PORT, setup).unwrap();
+        Envelope::new(agent, Correspondent::default())
+    }
+
+    fn message(transaction: usize, len: usize) -> Vec<u8> {
+        let mut message = vec![0; len];
+        message[..MAD_LEN].copy_from_slice(&mad::request(class::DEVICE, 1, method::SET, 0, 0));
+        header::TRANSACTION.set(&mut message, transaction as u64);
+        mad::rmpp::ACTIVE.set(&mut message, true);
+        message
+    }
+
+    #[test]
+    fn finished_transfers_leave_room_for_new_ones() {
+        let (mut agents, now) = (Agents::default(), Instant::now());
+        let [client, _] = [0, u128::MAX].map(|methods| register(&mut agents, methods));
+        for transaction in 0..=MAX_TRANSACTIONS {
+            agents.send(client, message(transaction, MAD_LEN), now);
+            while let Some(Parcel { to, mad, .. }) = agents.parcels.pop_front() {
+                agents.receive(PORT, to, &mad, now);
+            }
+            assert_eq!(agents.deliveries.pop_front().map(|got| got.envelope.status), Some(0));
+        }
+    }
+
+    #[test]
+    fn transfers_that_nobody_takes_hold_a_bounded_amount_for_a_bounded_time() {
+        let (mut agents, start) = (Agents::default(), Instant::now());
+        let client = register(&mut agents, 0);
+        for _ in 0..2 {
+            (0..5).for_each(|id| agents.send(client, message(id, rmpp::MAX_MESSAGE), start));
+            while agents.deadline().is_some_and(|deadline| agents.expire(deadline)) {}
+            let errors = agents.deliveries.drain(..).map(|failed| failed.envelope.status as i32);
+            let errors: Vec<_> = errors.map(Errno::from_raw_os_error).collect();
+            assert_eq!(errors, [&[Errno::NOBUFS][..], &[Errno::TIMEDOUT; 4]].concat());
+        }
+    }
 }
