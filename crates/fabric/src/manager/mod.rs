@@ -29,6 +29,9 @@ const MAX_SWITCHES: usize = 8192;
 /// About a second, as 4.096 µs times two to this power. It is OpenSM's default too.
 const SUBNET_TIMEOUT: u8 = 18;
 
+/// OpenSM's default. It ignores a master that shows another, and takes over the subnet.
+const MANAGER_KEY: u64 = 1;
+
 pub struct Manager {
     directory: Directory,
     backbone: Backbone,
@@ -240,6 +243,7 @@ impl Manager {
             }
             (class::SUBNET | class::DIRECTED, asked @ (method::GET | method::SET), _) => {
                 smp::DATA.fill(&mut mad, &info);
+                sm_info::KEY.within(smp::DATA).set(&mut mad, MANAGER_KEY);
                 mad::answer(
                     &mut mad,
                     if asked == method::GET { Ok(()) } else { Err(Refusal::Value) },
