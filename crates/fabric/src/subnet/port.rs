@@ -114,7 +114,8 @@ impl Port {
     }
 
     pub fn owns(&self, lid: Lid) -> bool {
-        lid.is_unicast() && (lid.0 ^ self.lid().0) & !self.path_mask() == 0
+        let own = self.lid();
+        lid.is_unicast() && own.is_unicast() && (lid.0 ^ own.0) & !self.path_mask() == 0
     }
 
     pub fn gid(&self) -> Gid {
