@@ -41,7 +41,10 @@ fn find_agent(id: c_int, agent: c_int) -> Result<(Arc<dyn MadPort>, u32, AgentSe
     })
 }
 
-fn register(id: c_int, setup: AgentSetup) -> Result<usize> {
+fn register(id: c_int, setup: AgentSetup, rmpp_version: u8) -> Result<usize> {
+    if rmpp_version > 1 {
+        return Err(Error::invalid(format!("there is no version {rmpp_version} of RMPP")));
+    }
     if class::has_oui(setup.class) && setup.oui == 0 {
         return Err(Error::invalid("a vendor's class needs an OUI"));
     }
@@ -59,10 +62,22 @@ fn register(id: c_int, setup: AgentSetup) -> Result<usize> {
 }
 
 /// The older calls have one error number for every refusal.
-fn register_or_deny(id: c_int, setup: AgentSetup, methods: Option<&[u64; 2]>) -> Result<isize> {
+fn register_or_deny(
+    id: c_int,
+    setup: AgentSetup,
+    rmpp_version: u8,
+    methods: Option<&[u64; 2]>,
+) -> Result<isize> {
     with_port(id, |_| Ok(()))?;
-    let registered =
-        register(id, AgentSetup { methods: methods.copied().unwrap_or_default(), ..setup });
+    let registered = register(
+        id,
+        AgentSetup {
+            methods: methods.copied().unwrap_or_default(),
+            rmpp: rmpp_version != 0,
+            ..setup
+        },
+        rmpp_version,
+    );
     registered.map(|slot| slot as isize).map_err(|error| Error { errno: Errno::PERM, ..error })
 }
 
@@ -90,7 +105,7 @@ entry! {
 
     control fn umad_register(id: c_int, class: c_int, version: c_int, rmpp_version: u8, methods: Option<&[u64; 2]>) -> isize {
         let setup = AgentSetup::new(class as u8, version as u8, 0);
-        register_or_deny(id, AgentSetup { oui: OPENFABRICS_OUI, rmpp: rmpp_version != 0, ..setup }, methods)
+        register_or_deny(id, AgentSetup { oui: OPENFABRICS_OUI, ..setup }, rmpp_version, methods)
     }
 
     control fn umad_register_oui(
@@ -103,7 +118,7 @@ entry! {
         let class = u8::try_from(class).ok().filter(|&class| class::has_oui(class));
         let (class, &[high, middle, low]) = (class.ok_or(Error::invalid("the class is not a vendor's"))?, given(oui)?);
         let oui = u32::from_be_bytes([0, high, middle, low]);
-        register_or_deny(id, AgentSetup { oui, rmpp: rmpp_version != 0, ..AgentSetup::new(class, 1, 0) }, methods)
+        register_or_deny(id, AgentSetup { oui, ..AgentSetup::new(class, 1, 0) }, rmpp_version, methods)
     }
 
     control fn umad_register2(id: c_int, attributes: Option<&mut umad_reg_attr>, into: Out<u32>) -> Code {
@@ -118,7 +133,7 @@ entry! {
             return Err(Error::invalid("an OUI has 24 bits"));
         }
         let rmpp = attributes.rmpp_version != 0 && attributes.flags != OWN_RMPP;
-        let registered = register(id, AgentSetup { methods, oui, class, version, rmpp, padding: 0 });
+        let registered = register(id, AgentSetup { methods, oui, class, version, rmpp, padding: 0 }, attributes.rmpp_version);
         let taken = |error: Error| if error.errno == Errno::BUSY { Error::invalid(error.reason) } else { error };
         into.write(registered.map_err(taken)? as u32);
         Ok(Code(0))
