@@ -153,3 +153,17 @@ fn requests_are_flushed_when_the_fabric_ends() {
     assert!(a.completions.poll().unwrap().is_none());
     assert_eq!(fabric.devices().unwrap_err().kind(), ErrorKind::Unavailable);
 }
+
+#[test]
+fn a_completion_queue_of_another_fabric_is_refused() {
+    // The same steps on each, so that the two queues have the same handle.
+    let fabrics = [(); 2].map(|()| PrivateFabric::start().unwrap());
+    let [(domain, own), (_, foreign)] = fabrics.each_ref().map(|fabric| {
+        let adapter = fabric.devices().unwrap()[0].open().unwrap();
+        (adapter.create_domain().unwrap(), adapter.create_completion_queue(16).unwrap())
+    });
+    let options = QueuePairOptions::default();
+    let refusal = domain.prepare_queue_pair(&foreign, &options).err();
+    assert_eq!(refusal.map(|error| error.kind()), Some(ErrorKind::InvalidInput));
+    domain.prepare_queue_pair(&own, &options).unwrap();
+}

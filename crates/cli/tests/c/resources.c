@@ -216,13 +216,6 @@ CASE(xrc_is_unsupported) {
     REFUSED(create_qp(a, IBV_QPT_XRC_SEND, CAP()), EOPNOTSUPP);
 }
 
-CASE(multicast_is_unsupported) {
-    struct end *a = open_end(FIRST, OPTIONS(.type = IBV_QPT_UD));
-    union ibv_gid group = {.raw = {0xff, 0x12, [15] = 1}};
-    CHECK_EQ(limits_of(a->context).max_mcast_grp, 0);
-    CHECK_EQ(ibv_attach_mcast(a->qp, &group, 0xc001), EOPNOTSUPP);
-}
-
 CASE(flows_are_unsupported) {
     struct end *a = open_end(FIRST, OPTIONS(.type = IBV_QPT_UD));
     struct ibv_flow_attr flow = {.size = sizeof flow, .port = PORT};

@@ -77,5 +77,5 @@ macro_rules! programs {
 
 programs! {
     adoption adoption_hooks adoption_races atomics behaviour channels completions datagrams errors
-    extended processes queues regions resources srq states transfers transitions
+    extended lifetimes processes queues regions resources srq states transfers transitions
 }

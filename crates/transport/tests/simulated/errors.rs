@@ -155,6 +155,18 @@ fn another_partition_hears_nothing() {
 }
 
 #[test]
+fn endless_rnr_retries_slow_down_and_end_when_a_receive_comes() {
+    let mut link = Link::new(Service::Rc);
+    link.a.host.post_send(work(0, Send, 0), &[]);
+    assert!(link.run_until(std::time::Duration::from_secs(1)));
+    // At the responder's pace of 10 µs there would be nearly 100,000.
+    assert!((100..500).contains(&link.a.sent.len()), "{}", link.a.sent.len());
+    link.b.host.post_receive(0, &[]);
+    link.run();
+    assert_eq!([link.a.host.statuses(), link.b.host.statuses()], [[Success]; 2]);
+}
+
+#[test]
 fn no_receive_exhausts_the_rnr_retries_at_the_responders_pace() {
     for rnr_retry in [0, 2] {
         let responder = Attributes { min_rnr_timer: 0, ..settings() };
