@@ -14,7 +14,7 @@ use crate::support::*;
 
 /// Asserts that the command fails with `code` and one line, which holds `cause`.
 #[track_caller]
-fn assert_refused(command: &mut Command, code: i32, cause: &str) {
+pub fn assert_refused(command: &mut Command, code: i32, cause: &str) {
     let output = command.output().unwrap();
     let complaint = text(&output.stderr);
     assert_eq!(
@@ -217,7 +217,7 @@ fn up_sets_the_path_for_everyone_and_does_not_pretend_to_change_it() {
     assert!(
         status.direct_messages == 0 && status.adapters[0].ports[0].counters.sent_bytes > 10 * 4096
     );
-    assert!(stdout(&mut sandbox.softib(&["status"])).contains("softib1:1  active  2"));
+    assert!(stdout(&mut sandbox.softib(&["status"])).contains("softib1:1  host1  active  2"));
 }
 
 #[test]

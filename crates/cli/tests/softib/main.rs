@@ -5,6 +5,7 @@ mod c_programs;
 mod clients;
 mod commands;
 mod libraries;
+mod management;
 mod misbehaviour;
 mod support;
 mod survival;

@@ -104,7 +104,9 @@ impl Sandbox {
 
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
-        for variable in ["SOFTIB_FABRIC", "SOFTIB_PATH", "SOFTIB_MEMORY", "LD_PRELOAD"] {
+        for variable in
+            ["SOFTIB_FABRIC", "SOFTIB_PATH", "SOFTIB_MEMORY", "SOFTIB_NODE", "LD_PRELOAD"]
+        {
             command.env_remove(variable);
         }
         command.env("SOFTIB_DIR", self.path()).current_dir(self.path());
@@ -134,10 +136,18 @@ impl Drop for Sandbox {
 
 /// Starts a server and, once it listens, its client. `command` is given the program's arguments.
 pub fn start_pair(line: &str, command: impl Fn(&[&str]) -> Command) -> [Running; 2] {
+    start_pair_on(["softib0", "softib1"], line, command)
+}
+
+pub fn start_pair_on(
+    [first, second]: [&str; 2],
+    line: &str,
+    command: impl Fn(&[&str]) -> Command,
+) -> [Running; 2] {
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let line = format!("{line} -p {port}");
     let words: Vec<_> = line.split(' ').collect();
-    let mut server = Running::start(command(&words).args(["-d", "softib0"]));
+    let mut server = Running::start(command(&words).args(["-d", first]));
     let is_listening = |table: &str| {
         let table = fs::read_to_string(table).unwrap_or_default();
         let rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
@@ -147,7 +157,7 @@ pub fn start_pair(line: &str, command: impl Fn(&[&str]) -> Command) -> [Running;
         ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().any(is_listening)
             || server.child().try_wait().unwrap().is_some()
     });
-    [server, Running::start(command(&words).args(["-d", "softib1", "127.0.0.1"]))]
+    [server, Running::start(command(&words).args(["-d", second, "127.0.0.1"]))]
 }
 
 /// A figure from `/proc/PID/status`.

@@ -1,0 +1,10 @@
+//! The managed fabric: its agents, its managers, libibumad, and the options that shape it.
+
+mod administrator;
+mod c_cases;
+mod command_line;
+mod diagnostics;
+mod dumps;
+mod opensm;
+mod provider;
+mod site;
