@@ -29,7 +29,7 @@ const MAX_SWITCHES: usize = 8192;
 /// About a second, as 4.096 µs times two to this power. It is OpenSM's default too.
 const SUBNET_TIMEOUT: u8 = 18;
 
-/// OpenSM's default. It ignores a master that shows another, and takes over the subnet.
+/// OpenSM's default, among managers and for trusted queries. It ignores a master that shows another.
 const MANAGER_KEY: u64 = 1;
 
 pub struct Manager {
@@ -230,6 +230,11 @@ impl Manager {
         let (info, sender) =
             (self.info(subnet, home, now), self.directory.by_lid(envelope.peer.address.lid));
         match (mad::class_of(&mad), mad::method_of(&mad), sender) {
+            (class::ADMINISTRATION, ..)
+                if ![0, MANAGER_KEY].contains(&sa::packet::KEY.get(&mad)) =>
+            {
+                return;
+            }
             (class::ADMINISTRATION, _, Some(&requester)) => {
                 let view = View { directory: &self.directory, home, requester, manager_info: info };
                 mad = self.administrator.answer(subnet, &view, envelope.peer, mad, now);

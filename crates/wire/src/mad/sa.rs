@@ -5,6 +5,9 @@
 
 pub const CLASS_VERSION: u8 = 2;
 
+/// The method that asks for paths between several ports at once.
+pub const GET_MULTI: u8 = 0x14;
+
 layouts! {
     /// `STRIDE` is the distance between records, in units of eight bytes.
     packet { HEADERS: 288, KEY: 64, STRIDE: 16, RESERVED: 16, COMPONENTS: 64, DATA: 1600 }
@@ -32,6 +35,14 @@ layouts! {
         SOURCE_LID: 16, RAW: 1, RESERVED_1: 3, FLOW_LABEL: 20, HOP_LIMIT: 8, TRAFFIC_CLASS: 8,
         REVERSIBLE: 1, PATHS: 7, PKEY: 16, QOS_CLASS: 12, SL: 4, MTU_SELECTOR: 2, MTU: 6,
         RATE_SELECTOR: 2, RATE: 6, LIFE_SELECTOR: 2, LIFE: 6, PREFERENCE: 8, RESERVED_2: 48,
+    }
+
+    /// The GIDs of the sources follow it, and then those of the destinations.
+    multipath_record = 0x3a {
+        RAW: 1, RESERVED_1: 3, FLOW_LABEL: 20, HOP_LIMIT: 8, TRAFFIC_CLASS: 8, REVERSIBLE: 1,
+        PATHS: 7, PKEY: 16, QOS_CLASS: 12, SL: 4, MTU_SELECTOR: 2, MTU: 6, RATE_SELECTOR: 2, RATE: 6,
+        LIFE_SELECTOR: 2, LIFE: 6, SERVICE_HIGH: 8, INDEPENDENCE: 2, RESERVED_2: 6, SOURCES: 8,
+        DESTINATIONS: 8, SERVICE_LOW: 56,
     }
 
     member_record = 0x38 {

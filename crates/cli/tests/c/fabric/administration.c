@@ -52,6 +52,23 @@ CASE(paths_keep_to_partitions_and_selectors) {
     CHECK_EQ(status(find_path(A, D, BY_RATE, 0, ABOVE | IBV_RATE_120_GBPS)), SA_STATUS(NO_RECORDS));
 }
 
+CASE(one_query_finds_paths_between_several_ports) {
+    enum { MOST = 1 << 6, PKEY = 1 << 7, COUNTS = 3 << 19 };
+    const char *ends[] = {A, B, C, D};
+    uint8_t record[24 + 4 * 16] = {[5] = 3, [7] = BLUE, [15] = 2, [16] = 2};
+    for (int i = 0; i < COUNT(ends); i++)
+        memcpy(record + 24 + 16 * i, gid_of(ends[i]).raw, 16);
+    const int queries[][2] = {{COUNTS, 4}, {COUNTS | MOST, 3}, {COUNTS | PKEY, 2}};
+    for (int i = 0; i < COUNT(queries); i++) {
+        struct datagram table =
+            sa_ask(open_client(A), UMAD_SA_METHOD_GET_MULTI, UMAD_SA_ATTR_MULTI_PATH_REC,
+                   queries[i][0], record, sizeof record);
+        CHECK_EQ(record_count(table), queries[i][1]);
+        CHECK_EQ(be16toh(table.header->attr_id), UMAD_SA_ATTR_PATH_REC);
+        CHECK_EQ(get(table.mad, SA_HEADERS + 64 + 40, 2), LID_OF(D));
+    }
+}
+
 enum { BY_ID = 1, IDENTITY = 7, LEASE = 1 << 4, KEY = 1 << 5, NAME = 1 << 6 };
 
 static struct datagram service(int method, uint64_t components, int id, const char *name, int key,
@@ -65,14 +82,15 @@ static struct datagram service(int method, uint64_t components, int id, const ch
 }
 
 CASE(services_are_registered_found_and_deleted) {
-    CHECK_EQ(status(service(UMAD_METHOD_SET, BY_ID, 1, "", 0, 0)), SA_STATUS(INSUF_COMPS));
+    CHECK_EQ(status(service(UMAD_METHOD_SET, BY_ID, 1, "", 0, 0)), SA_STATUS(REQ_INVALID));
     OK(status(service(UMAD_METHOD_SET, IDENTITY | NAME | KEY, 1, "one", 9, 0)));
     OK(status(service(UMAD_METHOD_SET, IDENTITY | NAME, 2, "two", 0, 0)));
     CHECK_EQ(record_count(service(GET_TABLE, 0, 0, "", 0, 0)), 2);
     uint8_t *found = service(UMAD_METHOD_GET, NAME, 0, "one", 0, 0).mad + SA_HEADERS;
     CHECK(get(found, 0, 8) == 1 && get(found, 28, 4) == UINT32_MAX && found[32] == 0);
-    CHECK_EQ(status(service(DELETE, IDENTITY | KEY, 1, "", 8, 0)), SA_STATUS(REQ_INVALID));
-    struct datagram deleted = service(DELETE, IDENTITY | KEY, 1, "", 9, 0);
+    CHECK_EQ(record_count(service(GET_TABLE, KEY, 0, "", 9, 0)), 1);
+    CHECK_EQ(record_count(service(GET_TABLE, KEY, 0, "", 8, 0)), 0);
+    struct datagram deleted = service(DELETE, IDENTITY, 1, "", 0, 0);
     CHECK(status(deleted) == 0 && deleted.header->method == UMAD_SA_METHOD_DELETE_RESP);
     CHECK_EQ(status(service(DELETE, IDENTITY, 1, "", 0, 0)), SA_STATUS(NO_RECORDS));
     CHECK_EQ(record_count(service(GET_TABLE, 0, 0, "", 0, 0)), 1);
@@ -119,6 +137,24 @@ CASE(a_join_must_fit_the_group_and_the_port) {
     memset(record.mgid, 0, sizeof record.mgid);
     uint8_t *chosen = member(UMAD_METHOD_SET, TO_CREATE, record).mad + SA_HEADERS;
     CHECK_EQ(get(chosen, 0, 4), 0xff12a01b);
+}
+
+CASE(a_port_changes_only_its_own_memberships_and_those_made_by_proxy) {
+    join_group(D, 1);
+    CHECK_EQ(status(member(DELETE, TO_JOIN, membership(D, 1))), SA_STATUS(REQ_INVALID));
+    CHECK_EQ(member(UMAD_METHOD_SET, TO_JOIN, membership(C, 3)).mad[SA_HEADERS + 49], 0x80);
+    CHECK_EQ(status(member(DELETE, TO_JOIN, membership(C, 5))), SA_STATUS(REQ_INVALID));
+    CHECK_EQ(member(DELETE, TO_JOIN, membership(C, 2)).mad[SA_HEADERS + 48], 0x21);
+}
+
+CASE(a_port_that_is_slower_than_a_group_cannot_join_it) {
+    join_group(D, 1);
+    uint8_t *info = port_settings(TO_A, 1);
+    info[29] = 1;
+    OK(smp_set(TO_A, UMAD_SM_ATTR_PORT_INFO, 1, info));
+    set_link(TO_A, 1, true);
+    CHECK_EQ(port_of(A).rate, 25);
+    CHECK_EQ(status(member(UMAD_METHOD_SET, TO_JOIN, membership(A, 1))), SA_STATUS(REQ_INVALID));
 }
 
 static int subscribe(struct agent agent, int trap, bool wanted) {

@@ -216,10 +216,10 @@ static uint32_t next_random(void) {
 /* Mostly zeros and small numbers, so that requests get past the first checks. */
 CASE(random_datagrams_leave_the_fabric_running) {
     static const uint8_t classes[] = {0x01, 0x81, 0x03, 0x03, 0x03, 0x04, 0x06, VENDOR};
-    static const uint8_t methods[] = {0x01, 0x01, 0x02, 0x02, 0x12, 0x12, 0x15, 0x05, 0x81, 0x92};
+    static const uint8_t methods[] = {0x01, 0x01, 0x02, 0x02, 0x12, 0x14, 0x15, 0x05, 0x81, 0x92};
     static const uint8_t attributes[] = {0x01, 0x02, 0x03, 0x10, 0x11, 0x12, 0x13, 0x14,
                                          0x15, 0x16, 0x17, 0x18, 0x19, 0x1b, 0x1d, 0x20,
-                                         0x30, 0x31, 0x33, 0x35, 0x36, 0x38, 0xf3};
+                                         0x30, 0x31, 0x33, 0x35, 0x36, 0x38, 0x3a, 0xf3};
 #define ANY(array) array[next_random() % COUNT(array)]
     struct agent client = open_agent(A, VENDOR, 0);
     int manager = port_of(A).sm_lid, answers = 0;
@@ -236,11 +236,11 @@ CASE(random_datagrams_leave_the_fabric_running) {
         for (int byte = 20; byte < MAD_BYTES; byte++)
             if (next_random() % density == 0)
                 sent.mad[byte] = next_random() >> 8 & (next_random() % 2 ? 3 : 255);
-        post(client, sent, 20, 0);
-        for (; umad_recv(client.port, sent.umad, &sent.length, 0) >= 0; sent.length = MAD_BYTES)
-            answers += umad_status(sent.umad) == 0;
-        while (sent.length > MAD_BYTES)
-            sent.length = take(client).length > 0 ? MAD_BYTES : 0;
+        if (class == UMAD_CLASS_SUBN_ADM)
+            put(sent.mad, 36, 8, next_random() % 2);
+        post(client, sent, 200, 0);
+        while (umad_poll(client.port, 0) == 0)
+            answers += umad_status(take(client).umad) == 0;
     }
     CHECK_GE(answers, 3000);
     CHECK_EQ(be64toh(limits_of(pd_on(A)->context).node_guid), 0x0253490000aa0000);

@@ -1,8 +1,8 @@
-//! `saquery` against the built-in administrator.
+//! `saquery` and `osmtest` against the built-in administrator.
 
 use std::fs;
 
-use super::site::Site;
+use super::site::{Site, TWO_SWITCHES};
 
 fn count(site: &Site, query: &str) -> usize {
     site.ask(&format!("saquery {query}")).matches("Record dump:").count()
@@ -31,9 +31,9 @@ fn components_narrow_each_kind_of_record() {
         ("VLAR 6", 8 * 2),
         ("VLAR 6/2", 2),
         ("VLAR 6/2/3", 1),
-        ("PKTR", 7),
-        ("PKTR 3/2/0", 1),
-        ("PKTR 3/1/0", 0),
+        ("PKTR --smkey 1", 7),
+        ("PKTR --smkey 1 3/2/0", 1),
+        ("PKTR --smkey 1 3/1/0", 0),
         ("GIR 3/0", 1),
         ("SWIR", 2),
         ("SMIR", 1),
@@ -47,8 +47,9 @@ fn components_narrow_each_kind_of_record() {
         ("PR --slid 1 --pkey 0x8010", 3),
         ("PR --slid 4 --pkey 0x8010", 1),
         ("PR --sgid fe80::253:4900:aa:1 --dlid 5", 1),
-        ("MCMR", 3),
-        ("MCMR --pkey 0x8020", 1),
+        ("MCMR", 2),
+        ("MCMR --pkey 0x8020", 0),
+        ("MCMR --pkey 0x8020 -C softib1", 1),
         ("MCMR --mgid ff12:401b:ffff::ffff:ffff", 1),
         ("MCMR --mlid 0xc000 --qkey 5", 0),
         ("SR", 0),
@@ -63,8 +64,9 @@ fn records_hold_what_the_agents_say() {
     site.expect("saquery NR 3", &["num_ports 2", "port_num 2", "NodeDescription b softib1"]);
     site.expect("saquery PIR 5", &["Lid: 5", "SMLid: 6", "LinkState: Active"]);
     site.expect("saquery LR 7/3", &["FromPort 3", "ToPort 1", "ToLID 4"]);
-    site.expect("saquery PKTR 5", &["0xffff 0x0010 0x8020"]);
+    site.expect("saquery PKTR --smkey 1 5", &["0xffff 0x0010 0x8020"]);
     site.expect("saquery PR --slid 1 --dlid 5 --sl 3", &["dlid 5", "sl 0x3", "mtu 0x85"]);
+    assert!(!site.succeeds("saquery PKTR") && !site.succeeds("saquery -t 5 --smkey 2 NR"));
     site.expect("saquery -c", &["Class version 2"]);
     site.ask("ibportstate 7 3 disable");
     let gone = ["NR", "LR", "PR --dlid 4"];
@@ -99,4 +101,28 @@ fn each_lid_of_a_port_has_its_own_route_and_path() {
     assert_ne!(site.hops(1, 8)[1], site.hops(1, 9)[1]);
     assert_eq!(site.figures("saquery PR --slid 1", "dlid"), [1, 2, 3, 8, 9]);
     assert_eq!(site.figures("saquery PR --slid 1 --dlid 9", "dlid"), [9]);
+}
+
+#[test]
+fn limited_members_of_the_default_partition_do_not_learn_of_each_other() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("limited.toml");
+    let partition = "[[partition]]\nname = 'default'\npkey = 0x7fff\nfull = ['a']\n";
+    fs::write(&file, fs::read_to_string(TWO_SWITCHES).unwrap() + partition).unwrap();
+    let site = Site::up(file.to_str().unwrap(), "builtin");
+    site.expect("smpquery pkeys 4", &["0: 0x7fff 0x0010 0x0000"]);
+    assert_eq!(site.figures("saquery NR -C softib2", "lid"), [1, 4, 6, 7]);
+    assert_eq!(site.figures("saquery NR -C softib3", "lid"), [1, 2, 3, 5, 6, 7]);
+    assert_eq!(count(&site, "NR"), 7);
+}
+
+/// OpenSM's own checks of an administrator. Those of services depend on the clock.
+#[test]
+fn osmtest_accepts_its_records_groups_and_subscriptions() {
+    let site = Site::up("fat-tree:10", "builtin");
+    let port = site.ask("ibstat -p softib0");
+    for flow in ["c", "v", "m -M3", "e"] {
+        let line = format!("osmtest -g {} -t 30000 -i inventory -l log -f {flow}", port.trim());
+        site.expect(&line, &["PASS"]);
+    }
 }

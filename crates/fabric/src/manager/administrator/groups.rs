@@ -7,10 +7,10 @@ use softib_wire::mad::sa::member_record::*;
 use softib_wire::mad::sm::trap;
 use softib_wire::{Gid, Lid, Pkey};
 
-use super::View;
 use super::paths::{rates_up_to, speed_of};
 use super::subscriptions::Subscriptions;
 use super::table::{EXACTLY, Given, Query, Table, record};
+use super::{View, is_member};
 use crate::manager::SUBNET_TIMEOUT;
 use crate::manager::directory::{Directory, Entry};
 use crate::subnet::{Load, MULTICAST_CAPACITY, PORT_MTU, PortId, Rate, Subnet};
@@ -20,14 +20,25 @@ const FULL: u8 = 1 | 8;
 const RECEIVING: u8 = 1 | 2;
 
 const LINK_LOCAL: u64 = 2;
+/// The second word of a GID that the administrator makes up, and of those of IP over InfiniBand.
+const OWN_SIGNATURE: u16 = 0xa01b;
+const IPV4_SIGNATURE: u16 = 0x401b;
+const IPV6_SIGNATURE: u16 = 0x601b;
 const BROADCAST_QKEY: u64 = 0x0b1b;
 
 type Record = [u8; LEN];
 
+#[derive(Clone, Copy)]
+struct Membership {
+    state: u8,
+    /// Another port joined for it, and so others may change it too.
+    is_proxy: bool,
+}
+
 struct Group {
     record: Record,
     is_permanent: bool,
-    members: BTreeMap<PortId, u8>,
+    members: BTreeMap<PortId, Membership>,
     /// For each manager that has members: the LID towards which their branches grow.
     roots: Vec<(PortId, Lid)>,
 }
@@ -37,11 +48,20 @@ impl Group {
         Lid(LID.get(&self.record) as u16)
     }
 
-    fn member_record(&self, gid: Gid, state: u8) -> Record {
+    fn member_record(&self, gid: Gid, Membership { state, is_proxy }: Membership) -> Record {
         let mut record = self.record;
         PORT.fill(&mut record, &gid.0);
         JOIN_STATE.set(&mut record, state);
+        PROXY.set(&mut record, is_proxy);
         record
+    }
+
+    /// What a port holds, perhaps nothing, if the requester may change that.
+    fn held(&self, subnet: &Subnet, view: &View<'_>, port: PortId) -> Result<Membership, Refusal> {
+        let is_proxy = port != view.requester.port;
+        let held = self.members.get(&port).copied().unwrap_or(Membership { state: 0, is_proxy });
+        let is_deputy = held.is_proxy && is_member(subnet, &view.requester, PKEY.get(&self.record));
+        if !is_proxy || is_deputy { Ok(held) } else { Err(Refusal::InvalidRequest) }
     }
 
     /// Adds a member's branch. The unicast routes to one switch form a tree, so it follows those.
@@ -71,7 +91,7 @@ impl Group {
 
     fn replant(&mut self, subnet: &mut Subnet, directory: &Directory) {
         self.uproot(subnet);
-        for (port, state) in self.members.clone() {
+        for (port, Membership { state, .. }) in self.members.clone() {
             directory
                 .by_guid(subnet[port].guid)
                 .into_iter()
@@ -100,6 +120,17 @@ fn suits(mut given: Given<'_>, mut record: Record) -> bool {
     meet_bounds(&mut given, &mut record, false).is_some()
         && pkey.is_none_or(|pkey| pkey.as_full() == Pkey(PKEY.get(&record) as u16).as_full())
         && given.matches(&record)
+}
+
+/// Whether a program may give a new group this GID.
+fn may_be_chosen(gid: Gid) -> bool {
+    let (flags, scope) = (gid.0[1] >> 4, u64::from(gid.0[1] & 0xf));
+    gid.is_multicast()
+        && match u16::from_be_bytes([gid.0[2], gid.0[3]]) {
+            IPV4_SIGNATURE | IPV6_SIGNATURE => true,
+            OWN_SIGNATURE if scope == LINK_LOCAL => false,
+            _ => flags <= 1,
+        }
 }
 
 impl Groups {
@@ -162,16 +193,26 @@ impl Groups {
     }
 
     /// A query that names a port or has a key gets a record for each member, and others one for each group.
-    pub fn search(&self, subnet: &Subnet, query: Query<'_>) -> Result<Table, Refusal> {
+    pub fn search(
+        &self,
+        subnet: &Subnet,
+        view: &View<'_>,
+        query: Query<'_>,
+    ) -> Result<Table, Refusal> {
         let (mut given, mut table, all) = (query.given(FIELDS), Table::new(LEN), query.given(&[]));
         let (port, state) = (given.take_gid(PORT), given.take(JOIN_STATE).unwrap_or(0) as u8);
-        for group in self.0.values().filter(|group| suits(given.clone(), group.record)) {
+        let is_visible =
+            |group: &&Group| is_member(subnet, &view.requester, PKEY.get(&group.record));
+        for group in
+            self.0.values().filter(is_visible).filter(|group| suits(given.clone(), group.record))
+        {
             if port.is_none() && (!query.is_trusted || group.members.is_empty()) {
                 table.offer(&all, &group.record)?;
                 continue;
             }
             for (&member, &held) in &group.members {
-                if port.is_none_or(|port| port == subnet[member].gid()) && state & !held == 0 {
+                if port.is_none_or(|port| port == subnet[member].gid()) && state & !held.state == 0
+                {
                     table.offer(&all, &group.member_record(subnet[member].gid(), held))?;
                 }
             }
@@ -180,10 +221,16 @@ impl Groups {
     }
 
     /// The port that a join or a leave is for, and the bits of its state that are meant.
-    fn member<'a>(view: &'a View<'_>, given: &mut Given<'_>) -> Result<(&'a Entry, u8), Refusal> {
+    fn member<'a>(
+        subnet: &Subnet,
+        view: &'a View<'_>,
+        given: &mut Given<'_>,
+    ) -> Result<(&'a Entry, u8), Refusal> {
         given.has_all(&[PORT, JOIN_STATE])?;
-        let member =
-            given.take_gid(PORT).and_then(|gid| view.by_gid(gid)).ok_or(Refusal::InvalidGid)?;
+        let member = given
+            .take_gid(PORT)
+            .and_then(|gid| view.by_gid(subnet, gid))
+            .ok_or(Refusal::InvalidRequest)?;
         let state =
             given.take(JOIN_STATE).filter(|&state| state != 0).ok_or(Refusal::InvalidRequest)?;
         [PROXY, RESERVED].into_iter().for_each(|field| _ = given.waive(field));
@@ -204,13 +251,14 @@ impl Groups {
         given.waive(LID);
         given.copy_to(&mut record);
         let chosen = u128::from(0xff10 | SCOPE.get(&record)) << 112
-            | 0xa01b << 96
+            | u128::from(OWN_SIGNATURE) << 96
             | 0xfe80 << 80
             | u128::from(LID.get(&record));
-        let gid = if gid == Gid::default() { Gid(chosen.to_be_bytes()) } else { gid };
-        if !gid.is_multicast() || self.0.contains_key(&gid) {
-            return Err(Refusal::InvalidGid);
-        }
+        let gid = match gid == Gid::default() {
+            true => Some(Gid(chosen.to_be_bytes())).filter(|gid| !self.0.contains_key(gid)),
+            false => Some(gid).filter(|&gid| may_be_chosen(gid)),
+        };
+        let gid = gid.ok_or(Refusal::InvalidRequest)?;
         GROUP.fill(&mut record, &gid.0);
         SCOPE.set(&mut record, gid.0[1]);
         Ok(record)
@@ -224,26 +272,28 @@ impl Groups {
         news: &mut Subscriptions,
     ) -> Result<Table, Refusal> {
         let mut given = query.given(FIELDS);
-        let (member, state) = Self::member(view, &mut given)?;
+        let (member, state) = Self::member(subnet, view, &mut given)?;
         let gid = given.take_gid(GROUP).unwrap_or_default();
         let record = match self.0.get(&gid) {
             Some(group) if suits(given.clone(), group.record) => group.record,
             None if state & FULL != 0 => self.found(subnet, member, gid, given)?,
             _ => return Err(Refusal::InvalidRequest),
         };
-        let (gid, partition) =
-            (Gid::from_slice(GROUP.bytes(&record)), Pkey(PKEY.get(&record) as u16).as_full());
-        if !subnet[member.port].pkeys().iter().any(|pkey| pkey.admits(partition)) {
+        let (gid, speed) = (Gid::from_slice(GROUP.bytes(&record)), speed_of(RATE.get(&record)));
+        if ![member, &view.requester].iter().all(|port| is_member(subnet, port, PKEY.get(&record)))
+            || speed > subnet[member.port].rate().half_gigabits().into()
+        {
             return Err(Refusal::InvalidRequest);
         }
         let group = self.0.entry(gid).or_insert_with(|| {
             news.announce(subnet, view.home, trap::GROUP_CREATED, gid, None);
             Group { record, is_permanent: false, members: BTreeMap::new(), roots: Vec::new() }
         });
-        let state =
-            *group.members.entry(member.port).and_modify(|held| *held |= state).or_insert(state);
-        group.graft(subnet, member, state);
-        Ok(Table::of(&group.member_record(subnet[member.port].gid(), state)))
+        let mut held = group.held(subnet, view, member.port)?;
+        held.state |= state;
+        group.members.insert(member.port, held);
+        group.graft(subnet, member, held.state);
+        Ok(Table::of(&group.member_record(subnet[member.port].gid(), held)))
     }
 
     pub fn leave(
@@ -255,17 +305,19 @@ impl Groups {
     ) -> Result<Table, Refusal> {
         let mut given = query.given(FIELDS);
         given.has_all(&[GROUP])?;
-        let (member, state) = Self::member(view, &mut given)?;
+        let (member, state) = Self::member(subnet, view, &mut given)?;
         let group = given
             .take_gid(GROUP)
             .and_then(|gid| self.0.get_mut(&gid))
             .ok_or(Refusal::InvalidRequest)?;
-        let held = group.members.remove(&member.port).ok_or(Refusal::InvalidRequest)?;
-        group.members.extend((held & !state != 0).then_some((member.port, held & !state)));
-        if held & state == 0 {
+        let mut held = group.held(subnet, view, member.port)?;
+        if state & !held.state != 0 {
             return Err(Refusal::InvalidRequest);
         }
-        let answer = group.member_record(subnet[member.port].gid(), held & state);
+        held.state &= !state;
+        group.members.remove(&member.port);
+        group.members.extend((held.state != 0).then_some((member.port, held)));
+        let answer = group.member_record(subnet[member.port].gid(), held);
         group.replant(subnet, view.directory);
         self.dissolve_deserted(subnet, view.home, news);
         Ok(Table::of(&answer))
@@ -282,7 +334,7 @@ impl Groups {
 
     fn dissolve_deserted(&mut self, subnet: &mut Subnet, home: PortId, news: &mut Subscriptions) {
         let is_deserted = |_: &Gid, group: &mut Group| {
-            !group.is_permanent && group.members.values().all(|state| state & FULL == 0)
+            !group.is_permanent && group.members.values().all(|held| held.state & FULL == 0)
         };
         for (gid, mut group) in self.0.extract_if(.., is_deserted) {
             group.uproot(subnet);

@@ -33,19 +33,21 @@ impl End<'_> {
 }
 
 fn ends<'a>(
+    subnet: &Subnet,
     view: &'a View<'_>,
     gid: Option<Gid>,
     lid: Option<u64>,
 ) -> Result<Vec<End<'a>>, Refusal> {
-    let named = gid.map(|gid| view.by_gid(gid).ok_or(Refusal::InvalidGid)).transpose()?;
+    let named = gid.map(|gid| view.by_gid(subnet, gid).ok_or(Refusal::InvalidGid)).transpose()?;
     Ok(match (named, lid) {
         (_, Some(lid)) => {
-            let found =
-                view.by_lid(lid).filter(|entry| named.is_none_or(|named| named.port == entry.port));
+            let found = view
+                .by_lid(subnet, lid)
+                .filter(|entry| named.is_none_or(|named| named.port == entry.port));
             found.map(|entry| End(entry, Some(Lid(lid as u16)))).into_iter().collect()
         }
         (Some(entry), None) => vec![End(entry, None)],
-        (None, None) => view.ports().map(|entry| End(entry, None)).collect(),
+        (None, None) => view.ports(subnet).map(|entry| End(entry, None)).collect(),
     })
 }
 
@@ -66,7 +68,7 @@ pub fn search(
     query: Query<'_>,
 ) -> Result<Table, Refusal> {
     let (mut given, mut table) = (query.given(FIELDS), Table::new(LEN));
-    let sources = ends(view, given.take_gid(SOURCE_GID), given.take(SOURCE_LID))?;
+    let sources = ends(subnet, view, given.take_gid(SOURCE_GID), given.take(SOURCE_LID))?;
     let (gid, lid) = (given.take_gid(DESTINATION_GID), given.take(DESTINATION_LID));
     let most = given.take(PATHS).filter(|&paths| paths > 0).unwrap_or(u64::MAX);
     // Every path is reversible, and none has a preference.
@@ -89,7 +91,7 @@ pub fn search(
         return Ok(table);
     }
 
-    let destinations = ends(view, gid, lid)?;
+    let destinations = ends(subnet, view, gid, lid)?;
     table.has_room_for(sources.len() * destinations.len())?;
     for (&from, &to) in
         sources.iter().flat_map(|from| destinations.iter().map(move |to| (from, to)))

@@ -2,7 +2,7 @@
 
 use softib_wire::Lid;
 use softib_wire::mad::sa::*;
-use softib_wire::mad::sm::{node_info, port_info};
+use softib_wire::mad::sm::{node_info, port_info, sm_info};
 use softib_wire::mad::{Field, Refusal};
 
 use super::View;
@@ -48,16 +48,23 @@ pub fn search(
         multicast_table_record::ID => {
             (multicast_table_record::FIELDS.into(), Search::multicast_tables)
         }
+        pkey_record::ID if !query.is_trusted => return Err(Refusal::InvalidRequest),
         pkey_record::ID => (pkey_record::FIELDS.into(), Search::pkeys),
-        guid_record::ID => (guid_record::FIELDS.into(), Search::guids),
-        manager_record::ID => (manager_record::FIELDS.into(), Search::managers),
+        guid_record::ID => {
+            let guids: [_; 8] = std::array::from_fn(|index| Field::new(64 * index, 64));
+            (expanded(guid_record::FIELDS, guid_record::TABLE, &guids), Search::guids)
+        }
+        manager_record::ID => (
+            expanded(manager_record::FIELDS, manager_record::INFO, sm_info::FIELDS),
+            Search::managers,
+        ),
         _ => return Err(Refusal::Attribute),
     };
     let (mut given, table) =
         (query.given(&fields), Table::new(fields.last().map_or(0, |last| last.range().end)));
     let entries: Vec<_> = match given.take(LID) {
-        Some(lid) => view.by_lid(lid).into_iter().collect(),
-        None => view.ports().collect(),
+        Some(lid) => view.by_lid(subnet, lid).into_iter().collect(),
+        None => view.ports(subnet).collect(),
     };
     let is_subset = attribute == port_record::ID && query.modifier & SOME_CAPABILITIES != 0;
     let capabilities =

@@ -3,10 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use softib_wire::Gid;
 use softib_wire::mad::sa::service_record::*;
 use softib_wire::mad::{Field, Refusal};
 
 use super::table::{Given, Query, Table};
+use super::{View, is_member};
+use crate::manager::directory::Entry;
+use crate::subnet::Subnet;
 
 const MAX_SERVICES: usize = 1 << 16;
 const FOR_EVER: u64 = u32::MAX as u64;
@@ -24,10 +28,12 @@ impl Service {
         self.expiry.is_none_or(|expiry| now < expiry)
     }
 
-    /// Without its key, and with what is left of its lease.
-    fn shown(&self, now: Instant) -> [u8; LEN] {
+    /// With what is left of its lease, and with its key only for a trusted query.
+    fn shown(&self, query: Query<'_>, now: Instant) -> [u8; LEN] {
         let mut record = self.record;
-        KEY.fill(&mut record, &[]);
+        if !query.is_trusted {
+            KEY.fill(&mut record, &[]);
+        }
         let left = |expiry: Instant| (expiry - now).as_millis().div_ceil(1000) as u64;
         LEASE.set(&mut record, self.expiry.map_or(FOR_EVER, left));
         record
@@ -50,24 +56,36 @@ fn given(query: Query<'_>) -> Given<'_> {
     query.given(&fields)
 }
 
+fn identity(record: &[u8]) -> Identity {
+    std::array::from_fn(|index| record[index])
+}
+
+/// A P_Key of zero leaves a service open to all.
+fn is_open_to(subnet: &Subnet, port: &Entry, record: &[u8]) -> bool {
+    PKEY.get(record) == 0 || is_member(subnet, port, PKEY.get(record))
+}
+
 impl Services {
-    /// The record that is given, if whoever gives it may change the one that is there.
-    fn claim(&self, query: Query<'_>, now: Instant) -> Result<(Identity, [u8; LEN]), Refusal> {
+    pub fn set(
+        &mut self,
+        subnet: &Subnet,
+        view: &View<'_>,
+        query: Query<'_>,
+        now: Instant,
+    ) -> Result<Table, Refusal> {
         let (given, mut record) = (given(query), [0; LEN]);
-        given.has_all(&[SERVICE, GID, PKEY])?;
         LEASE.set(&mut record, FOR_EVER);
         given.copy_to(&mut record);
-        let identity = std::array::from_fn(|index| record[index]);
-        match self.0.get(&identity) {
-            Some(other) if other.is_live(now) && !KEY.is_equal(&other.record, &record) => {
-                Err(Refusal::InvalidRequest)
-            }
-            _ => Ok((identity, record)),
+        // Some programs leave the prefix out.
+        let provider = view.directory.by_guid(Gid::from_slice(GID.bytes(&record)).guid());
+        let is_valid = given.has(SERVICE)
+            && given.has(GID)
+            && is_open_to(subnet, &view.requester, &record)
+            && provider.map_or(PKEY.get(&record) == 0, |port| is_open_to(subnet, port, &record));
+        if !is_valid {
+            return Err(Refusal::InvalidRequest);
         }
-    }
-
-    pub fn set(&mut self, query: Query<'_>, now: Instant) -> Result<Table, Refusal> {
-        let (identity, record) = self.claim(query, now)?;
+        let identity = identity(&record);
         if self.0.len() == MAX_SERVICES {
             self.0.retain(|other, service| service.is_live(now) && *other != identity);
         }
@@ -77,22 +95,42 @@ impl Services {
         let lease = Some(LEASE.get(&record)).filter(|&lease| lease != FOR_EVER);
         let service =
             Service { record, expiry: lease.map(|lease| now + Duration::from_secs(lease)) };
-        let answer = Table::of(&service.shown(now));
+        let answer = Table::of(&service.shown(query, now));
         self.0.insert(identity, service);
         Ok(answer)
     }
 
-    pub fn delete(&mut self, query: Query<'_>, now: Instant) -> Result<Table, Refusal> {
-        let (identity, _) = self.claim(query, now)?;
-        let service = self.0.remove(&identity).filter(|service| service.is_live(now));
-        Ok(Table::of(&service.ok_or(Refusal::NoRecords)?.shown(now)))
+    /// As in OpenSM, the record's own identity counts, whichever components are given.
+    pub fn delete(
+        &mut self,
+        subnet: &Subnet,
+        view: &View<'_>,
+        query: Query<'_>,
+        now: Instant,
+    ) -> Result<Table, Refusal> {
+        if !is_open_to(subnet, &view.requester, query.record) {
+            return Err(Refusal::InvalidRequest);
+        }
+        let service = self.0.remove(&identity(query.record)).filter(|service| service.is_live(now));
+        Ok(Table::of(&service.ok_or(Refusal::NoRecords)?.shown(query, now)))
     }
 
-    pub fn search(&mut self, query: Query<'_>, now: Instant) -> Result<Table, Refusal> {
+    pub fn search(
+        &mut self,
+        subnet: &Subnet,
+        view: &View<'_>,
+        query: Query<'_>,
+        now: Instant,
+    ) -> Result<Table, Refusal> {
         self.0.retain(|_, service| service.is_live(now));
-        let (mut given, mut table) = (given(query), Table::new(LEN));
-        given.waive(KEY);
-        self.0.values().try_for_each(|service| table.offer(&given, &service.shown(now)))?;
+        let (given, mut table, all) = (given(query), Table::new(LEN), query.given(&[]));
+        for service in self.0.values() {
+            if given.matches(&service.record)
+                && is_open_to(subnet, &view.requester, &service.record)
+            {
+                table.offer(&all, &service.shown(query, now))?;
+            }
+        }
         Ok(table)
     }
 }
