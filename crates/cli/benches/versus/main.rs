@@ -2,6 +2,7 @@
 //!
 //! `docs/performance.md` has the method and the figures.
 
+mod management;
 mod transfers;
 
 use std::process::{Command, Stdio};
@@ -50,5 +51,6 @@ fn main() -> Result<()> {
         let ours = milliseconds(Command::new(SOFTIB).args(["run", "--private", "--", "true"]))?;
         Ok((ours, milliseconds(Command::new("env").arg("true"))?))
     })?;
+    management::run()?;
     transfers::run()
 }
