@@ -11,7 +11,7 @@ use std::os::fd::OwnedFd;
 
 pub use commands::*;
 pub use datagrams::*;
-pub use socket::{MAX_MESSAGE_LEN, SOCKET_NAME, connect, listen, receive, send, try_receive};
+pub use socket::{MAX_MESSAGE_LEN, SOCKET_NAME, connect, listen, peek, receive, send, try_receive};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 use crate::{Errno, Error, Result};

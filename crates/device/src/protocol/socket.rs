@@ -67,6 +67,11 @@ pub fn try_receive(socket: impl AsFd, buffer: &mut [u8]) -> Result<Message> {
     receive_with(socket.as_fd(), buffer, RecvFlags::DONTWAIT)
 }
 
+/// Like [`try_receive`], but the message stays in the socket.
+pub fn peek(socket: impl AsFd, buffer: &mut [u8]) -> Result<Message> {
+    receive_with(socket.as_fd(), buffer, RecvFlags::DONTWAIT | RecvFlags::PEEK)
+}
+
 fn receive_with(socket: BorrowedFd<'_>, buffer: &mut [u8], flags: RecvFlags) -> Result<Message> {
     let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
     let mut control = RecvAncillaryBuffer::new(&mut space);

@@ -7,6 +7,7 @@ use softib_device::protocol::{
     self, CancelMad, Command, Handle, MAX_MESSAGE_LEN, MadMessage, Message, OpenMadPort, QueryGids,
     QueryPkeys, QueryPort, RegisterAgent, UnregisterAgent,
 };
+use softib_wire::mad::MAD_LEN;
 use softib_wire::{Gid, Guid, Pkey};
 
 use super::Soft;
@@ -97,16 +98,26 @@ impl MadPort for SoftMadPort {
 
     fn receive(&self, into: &mut [u8]) -> Result<Option<(Envelope, usize)>> {
         let Reader { buffer, refused } = &mut *lock(&self.reader);
-        let first =
-            refused.take().map_or_else(|| self.stream.try_receive(buffer), |first| Ok(Some(first)));
-        let Some(first) = first? else { return Ok(None) };
-        let MadMessage { envelope, length } = first.core("a management datagram")?;
-        let length = length as usize;
         let store = |into: &mut [u8], part: &[u8]| {
             let len = part.len().min(into.len());
             into[..len].copy_from_slice(&part[..len]);
             len
         };
+        let describe = |first: &Message| {
+            let core = first.core("a management datagram");
+            core.map(|MadMessage { envelope, length }| (envelope, length as usize))
+        };
+        // A single packet has no further parts that would keep the descriptor readable.
+        if into.len() < MAD_LEN && refused.is_none() {
+            let Some(first) = self.stream.peek(buffer)? else { return Ok(None) };
+            if store(into, &first.trailer) < first.trailer.len() {
+                return describe(&first).map(Some);
+            }
+        }
+        let first =
+            refused.take().map_or_else(|| self.stream.try_receive(buffer), |first| Ok(Some(first)));
+        let Some(first) = first? else { return Ok(None) };
+        let (envelope, length) = describe(&first)?;
         let mut filled = store(into, &first.trailer);
         if length > into.len() {
             *refused = Some(first);

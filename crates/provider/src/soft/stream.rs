@@ -11,6 +11,13 @@ use crate::{Errno, Result};
 /// Whether its socket blocks is the program's choice, and makes no difference here.
 pub(super) struct Stream(OwnedFd);
 
+fn if_any(received: Result<Message, Errno>) -> Result<Option<Message>> {
+    match received {
+        Err(Errno::AGAIN) => Ok(None),
+        received => received.map(Some).map_err(socket_failure),
+    }
+}
+
 impl Stream {
     pub fn open(reply: &mut Message) -> Result<Self> {
         reply.take_descriptors().map(|[socket]| Self(socket))
@@ -36,10 +43,11 @@ impl Stream {
     }
 
     pub fn try_receive(&self, buffer: &mut [u8]) -> Result<Option<Message>> {
-        match protocol::try_receive(&self.0, buffer) {
-            Err(Errno::AGAIN) => Ok(None),
-            received => received.map(Some).map_err(socket_failure),
-        }
+        if_any(protocol::try_receive(&self.0, buffer))
+    }
+
+    pub fn peek(&self, buffer: &mut [u8]) -> Result<Option<Message>> {
+        if_any(protocol::peek(&self.0, buffer))
     }
 
     /// For a message that is known to be on its way.

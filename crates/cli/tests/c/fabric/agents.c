@@ -141,12 +141,13 @@ CASE(a_port_reaches_its_own_agents_even_with_its_link_down) {
 CASE(the_descriptor_is_readable_while_a_message_waits) {
     struct agent client = open_agent(A, VENDOR, 0);
     struct datagram got = blank(MAD_BYTES);
-    int descriptor = umad_get_fd(client.port);
+    int descriptor = umad_get_fd(client.port), little = 100;
     CHECK(!readable(descriptor, 0));
     CHECK_EQ(umad_recv(client.port, got.umad, &got.length, 0), -EWOULDBLOCK);
     CHECK_EQ(umad_recv(client.port, got.umad, &got.length, 1), -ETIMEDOUT);
     post(client, question(UMAD_METHOD_GET), PATIENCE_MS, 0);
     OK(umad_poll(client.port, -1));
+    CHECK_EQ(umad_recv(client.port, got.umad, &little, 0), -EINVAL);
     CHECK(readable(descriptor, 0));
     CHECK_EQ(umad_recv(client.port, got.umad, &got.length, -1), client.id);
     CHECK(!readable(descriptor, 0));
