@@ -147,6 +147,7 @@ pub fn remove_stale(folder: &Path) -> Result<()> {
     for name in [protocol::SOCKET_NAME, daemon::LOG_NAME, daemon::OPTIONS_NAME] {
         let _ = fs::remove_file(folder.join(name));
     }
+    remove(&folder.join(folder::FILES_NAME))?;
     match fs::remove_dir(folder) {
         Err(error) if error.kind() != ErrorKind::NotFound => {
             Err(error).context(format!("cannot remove {folder:?}"))

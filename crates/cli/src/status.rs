@@ -56,13 +56,14 @@ pub fn show(place: &Place, json: bool, out: &mut impl Write) -> Result<()> {
                 port.state.clone(),
                 port.lid.to_string(),
                 port.gid.clone(),
+                port.address.clone(),
                 port.counters.sent_bytes.to_string(),
                 port.counters.received_bytes.to_string(),
             ]
         })
     });
     table(
-        ["PORT", "HOST", "STATE", "LID", "GID", "BYTES SENT", "BYTES RECEIVED"],
+        ["PORT", "HOST", "STATE", "LID", "GID", "ADDRESS", "BYTES OUT", "BYTES IN"],
         ports.collect(),
         out,
     )?;

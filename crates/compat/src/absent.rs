@@ -1,7 +1,7 @@
 //! What stands behind the calls that softib does not have, or has no need for. Each is exported
 //! under many names, and ignores whatever arguments it is given.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::c_void;
 use std::sync::atomic::AtomicBool;
 
 use softib_provider::Errno;
@@ -30,9 +30,11 @@ extern "C" fn null() -> *mut c_void {
     fail(Errno::OPNOTSUPP)
 }
 
-#[unsafe(export_name = "softib_text")]
-extern "C" fn text() -> *const c_char {
-    c"unsupported".as_ptr()
+/// For rsockets.
+#[unsafe(export_name = "softib_no_system")]
+extern "C" fn no_system() -> isize {
+    fail::<()>(Errno::NOSYS);
+    -1
 }
 
 /// Vendors' libraries refer to this variable.

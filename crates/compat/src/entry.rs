@@ -145,6 +145,12 @@ impl<T> Clone for Object<T> {
 
 impl<T> Copy for Object<T> {}
 
+impl<T> Default for Object<T> {
+    fn default() -> Self {
+        Self::NULL
+    }
+}
+
 impl<T> Object<T> {
     pub const NULL: Self = Self(ptr::null_mut());
 
@@ -175,6 +181,21 @@ impl<T> Object<T> {
         given(self.optional())
     }
 
+    /// For what one of our own entry points returned, which is null if it has set `errno`.
+    pub fn made(self) -> Result<Self> {
+        let errno = || Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO);
+        self.optional()
+            .map(|_| self)
+            .ok_or_else(|| Error::new(errno(), "an object could not be made"))
+    }
+
+    /// For destroying an object that may not have been made.
+    pub fn unless_null<R>(self, call: extern "C" fn(Self) -> R) {
+        if !self.0.is_null() {
+            call(self);
+        }
+    }
+
     /// Frees an object from [`Object::create`], if `finish` succeeds.
     pub fn destroy(self, finish: impl FnOnce(&T) -> Result<()>) -> Result<Code> {
         finish(self.get()?)?;
@@ -190,6 +211,10 @@ impl<T> Object<T> {
 pub struct List<T>(*const T);
 
 impl<T> List<T> {
+    pub const fn at(first: *const T) -> Self {
+        Self(first)
+    }
+
     #[inline]
     pub fn first<'a>(&self, count: impl TryInto<usize>) -> Result<&'a [T]> {
         match count.try_into() {

@@ -12,6 +12,8 @@ mod layout;
 
 mod absent;
 mod adoption;
+mod rdmacm;
+mod sysfs;
 mod umad;
 mod verbs;
 mod waiting;

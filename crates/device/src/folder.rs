@@ -10,6 +10,9 @@ use crate::{Errno, Error, Result};
 
 /// Holds the path of the folder of the fabric that a program is to use.
 pub const FABRIC_VARIABLE: &str = "SOFTIB_FABRIC";
+/// In a fabric's folder: the stand-ins for sysfs and the device nodes.
+pub const FILES_NAME: &str = "device-files";
+
 pub const DEFAULT_FABRIC: &str = "default";
 
 fn path_in(variable: &str) -> Option<PathBuf> {

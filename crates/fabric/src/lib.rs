@@ -8,6 +8,7 @@
 #![deny(unsafe_code)]
 
 mod adapter;
+mod connections;
 mod management;
 mod manager;
 mod poller;
@@ -15,11 +16,11 @@ mod server;
 pub mod status;
 mod stream;
 mod subnet;
-mod timers;
 
 use serde::{Deserialize, Serialize};
 pub use server::{Daemon, Ending};
 use softib_topology::Topology;
+use softib_transport::timers;
 
 /// What is fixed when a fabric starts.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

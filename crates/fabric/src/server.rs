@@ -325,8 +325,12 @@ impl Daemon {
             ReportLayout::CODE => reply = report(&self.adapters.layout())?,
             Attach::CODE if client.process.is_none() => {
                 let [memory] = request.take_descriptors()?;
-                let (process, attached) =
-                    self.adapters.attach(client.pid, request.core(Attach::NAME)?, memory)?;
+                let (process, attached) = self.adapters.attach(
+                    client.pid,
+                    request.core(Attach::NAME)?,
+                    &String::from_utf8_lossy(&request.trailer),
+                    memory,
+                )?;
                 client.process = Some(process);
                 self.poller.watch(self.adapters.doorbell(process), Source::Doorbell, id)?;
                 reply = attached;

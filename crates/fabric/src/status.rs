@@ -12,6 +12,9 @@ pub struct Status {
     pub persistent: bool,
     pub adapters: Vec<Adapter>,
     pub processes: Vec<Process>,
+    pub cm_ids: usize,
+    /// Ends of connections, with those that are waiting out their time.
+    pub connections: usize,
     /// Directions of connections that posters may serve themselves.
     pub direct_links: usize,
     pub direct_messages: u64,
@@ -33,6 +36,8 @@ pub struct Port {
     pub state: String,
     pub lid: u16,
     pub gid: String,
+    /// The IP address by which `rdma_cm` knows it.
+    pub address: String,
     pub mtu: u32,
     pub counters: Counters,
 }

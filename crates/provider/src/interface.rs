@@ -10,6 +10,7 @@ use std::sync::Arc;
 use softib_transport::{Access, Address, AttributeMask, Attributes, Completion, Segment, SendWork};
 use softib_wire::{Gid, Guid, Lid, Pkey, Qpn, Service};
 
+use crate::cm::CmChannel;
 use crate::{
     Controller, ControllerProfile, DeviceInfo, EventKind, Extent, MadPort, PortInfo, QueueSize,
     Result, ServiceEntry, SharedPages,
@@ -18,6 +19,7 @@ use crate::{
 pub trait Provider: Send + Sync {
     fn devices(&self) -> Result<Vec<DeviceInfo>>;
     fn open(&self, device: &DeviceInfo) -> Result<Arc<dyn Context>>;
+    fn create_cm_channel(&self) -> Result<Arc<dyn CmChannel>>;
     fn port(&self, device: Guid, number: u8) -> Result<Box<dyn Port>>;
 }
 

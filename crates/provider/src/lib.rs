@@ -5,6 +5,7 @@
 //!
 //! **Internal to softib:** any release may change this crate. Use `softib-access`.
 
+pub mod cm;
 mod interface;
 mod management;
 mod pages;

@@ -35,6 +35,17 @@ impl State {
     }
 }
 
+/// The values are those of `enum ibv_mig_state`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[repr(u8)]
+pub enum Migration {
+    #[default]
+    Migrated = 0,
+    /// An alternate path is loaded, and the other end has not yet shown that it has one too.
+    Rearm = 1,
+    Armed = 2,
+}
+
 /// The way to another port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, TryFromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -133,12 +144,17 @@ impl std::fmt::Display for AttributeMask {
 #[repr(C)]
 pub struct Attributes {
     pub address: Address,
+    /// Its port is zero if there is none.
+    pub alternate: Address,
     pub access: Access,
     pub qkey: u32,
     pub destination: Qpn,
     pub receive_psn: Psn,
     pub send_psn: Psn,
     pub pkey_index: u16,
+    pub alternate_pkey_index: u16,
+    pub alternate_timeout: u8,
+    pub migration: Migration,
     pub port: u8,
     pub state: State,
     /// In a change: the state that the caller takes the queue pair to be in.
@@ -183,6 +199,12 @@ impl Attributes {
                 AttributeMask::PORT => self.port = new.port,
                 AttributeMask::QKEY => self.qkey = new.qkey,
                 AttributeMask::AV => self.address = new.address,
+                AttributeMask::ALT_PATH => {
+                    (self.alternate, self.alternate_pkey_index) =
+                        (new.alternate, new.alternate_pkey_index);
+                    self.alternate_timeout = new.alternate_timeout & 31;
+                }
+                AttributeMask::PATH_MIG_STATE => self.migration = new.migration,
                 AttributeMask::PATH_MTU => self.mtu = new.mtu,
                 AttributeMask::TIMEOUT => self.timeout = new.timeout & 31,
                 AttributeMask::RETRY_CNT => self.retry_count = new.retry_count & 7,

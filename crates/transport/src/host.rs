@@ -20,6 +20,8 @@ pub enum Event {
     Drained,
     InvalidRequest,
     AccessViolation,
+    /// The other end has moved to a path that is not the alternate one.
+    MigrationRefused,
 }
 
 /// The queues and memory of one queue pair. No range passed to it is empty.

@@ -1,4 +1,4 @@
-//! The InfiniBand transport services RC, UC and UD as state machines.
+//! The InfiniBand transport services RC, UC and UD, the connection manager and RMPP, as state machines.
 //!
 //! Packets and the time go in; packets, completions, events and a deadline come out. Queues and
 //! memory are reached through a [`Host`], so nothing here knows of a socket, a clock or a process.
@@ -8,21 +8,26 @@
 #![forbid(unsafe_code)]
 
 mod attributes;
+pub mod cm;
 mod completion;
 mod footprint;
 mod host;
+mod migration;
 mod queue_pair;
+mod random;
 mod requester;
 mod responder;
 pub mod rmpp;
+pub mod timers;
 mod transition;
 mod work;
 
-pub use attributes::{Address, AttributeMask, Attributes, State};
+pub use attributes::{Address, AttributeMask, Attributes, Migration, State};
 pub use completion::{Completion, CompletionFlags, CompletionKind, Status};
 pub use footprint::{Footprint, Traffic};
 pub use host::{Event, Fault, Host};
 pub use queue_pair::{Dropped, Outgoing, QueuePair};
+pub use random::Random;
 pub use transition::TransitionError;
 pub use work::{
     Access, Atomic, Payload, ReceiveRequest, Segment, Segments, SendFlags, SendOpcode, SendRequest,

@@ -7,8 +7,8 @@ use softib_wire::{Headers, Mtu, Opcode, Packet, Psn, Qpn, Route, Service};
 use crate::requester::Requester;
 use crate::responder::Responder;
 use crate::{
-    Address, AttributeMask, Attributes, Event, Host, ReceiveRequest, State, TransitionError,
-    transition,
+    Address, AttributeMask, Attributes, Event, Host, Migration, ReceiveRequest, State,
+    TransitionError, transition,
 };
 
 /// A packet, and where it is to go.
@@ -25,6 +25,8 @@ pub enum Dropped {
     State,
     /// The packet belongs to another transport service.
     Service,
+    /// It came by a path that the queue pair is not on.
+    Path,
     Pkey,
     Qkey,
     /// The sequence number is not one that is awaited.
@@ -42,13 +44,15 @@ pub(crate) struct Common {
     pub number: Qpn,
     pub service: Service,
     pub attributes: Attributes,
+    /// Since the adapter last asked.
+    pub has_migrated: bool,
 }
 
 impl Common {
     pub fn headers(&self, host: &impl Host, opcode: Opcode, psn: Psn) -> Headers {
         let Attributes { port, pkey_index, destination, .. } = self.attributes;
         Headers {
-            migrated: true,
+            migrated: self.attributes.migration == Migration::Migrated,
             ..Headers::new(opcode, host.pkey(port, pkey_index), destination, psn)
         }
     }
@@ -67,7 +71,7 @@ impl QueuePair {
     pub fn new(number: Qpn, service: Service, port_mtu: Mtu) -> Self {
         let attributes = Attributes { mtu: port_mtu, ..Attributes::default() };
         Self {
-            common: Common { number, service, attributes },
+            common: Common { number, service, attributes, has_migrated: false },
             port_mtu,
             requester: Requester::default(),
             responder: Responder::default(),
@@ -84,6 +88,18 @@ impl QueuePair {
 
     pub fn port(&self) -> u8 {
         self.common.attributes.port
+    }
+
+    /// Whether packets that come in by this port may be for it.
+    pub fn listens_on(&self, port: u8) -> bool {
+        let attributes = &self.common.attributes;
+        port == attributes.port
+            || (attributes.migration == Migration::Armed && port == attributes.alternate.port)
+    }
+
+    /// Whether it has moved to its alternate path since the last call.
+    pub fn take_migration(&mut self) -> bool {
+        std::mem::take(&mut self.common.has_migrated)
     }
 
     pub fn state(&self) -> State {
@@ -111,6 +127,11 @@ impl QueuePair {
             State::Reset => *self = Self::new(self.number(), self.service(), self.port_mtu),
             State::Error => self.fail(),
             next => {
+                if mask.contains(AttributeMask::PATH_MIG_STATE)
+                    && new.migration == Migration::Migrated
+                {
+                    self.common.migrate();
+                }
                 let attributes = &mut self.common.attributes;
                 if next != attributes.state {
                     attributes.notify_when_drained = mask
@@ -173,6 +194,21 @@ impl QueuePair {
 
     pub fn has_responses(&self) -> bool {
         self.responder.has_answers()
+    }
+
+    /// Call before [`QueuePair::receive`] for a packet that came in by `port`. It may arm the
+    /// alternate path, or move to it.
+    pub fn follow_path(
+        &mut self,
+        port: u8,
+        route: &Route,
+        headers: &Headers,
+        host: &mut impl Host,
+    ) -> Result<(), Dropped> {
+        match self.state().receives() && headers.opcode.service() == self.service() {
+            true => self.common.follow(port, route, headers, host),
+            false => Ok(()),
+        }
     }
 
     pub fn receive(

@@ -2,7 +2,7 @@
 
 use softib_wire::Service;
 
-use crate::{AttributeMask as Mask, Attributes, MAX_READ_DEPTH, State};
+use crate::{AttributeMask as Mask, Attributes, MAX_READ_DEPTH, Migration, State};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TransitionError {
@@ -16,6 +16,8 @@ pub enum TransitionError {
     Assumed { assumed: State, actual: State },
     #[error("the send queue has not drained yet")]
     Draining,
+    #[error("no alternate path is loaded")]
+    NoAlternate,
     #[error("a read depth of {0} is above the limit of {MAX_READ_DEPTH}")]
     ReadDepth(u8),
 }
@@ -85,6 +87,11 @@ pub(crate) fn check(
     }
     if current.draining && to == State::SendQueueDrain {
         return Err(TransitionError::Draining);
+    }
+    let has_alternate = mask.contains(Mask::ALT_PATH) || current.alternate.port != 0;
+    if mask.contains(Mask::PATH_MIG_STATE) && new.migration != Migration::Migrated && !has_alternate
+    {
+        return Err(TransitionError::NoAlternate);
     }
     let depths = [
         (Mask::MAX_QP_RD_ATOMIC, new.initiator_depth),

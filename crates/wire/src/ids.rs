@@ -1,7 +1,7 @@
 //! The small values that name things on a fabric.
 
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::ops::{Add, AddAssign};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
@@ -73,6 +73,16 @@ impl Gid {
 
     pub fn is_multicast(self) -> bool {
         self.0[0] == 0xff
+    }
+}
+
+/// As RoCE has it: an IPv4 address takes its mapped form.
+impl From<IpAddr> for Gid {
+    fn from(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(address) => Self(address.to_ipv6_mapped().octets()),
+            IpAddr::V6(address) => Self(address.octets()),
+        }
     }
 }
 

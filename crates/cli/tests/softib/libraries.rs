@@ -65,7 +65,8 @@ fn a_program_that_opens_them_by_name_finds_ours_with_no_thread_or_handler_added(
             void *(*open)(void *) = dlvsym(dlopen("libibverbs.so.1", RTLD_NOW), "ibv_open_device", "IBVERBS_1.1");
             void *(*channel)(void) = dlvsym(dlopen("librdmacm.so.1", RTLD_NOW), "rdma_create_event_channel", "RDMACM_1.0");
             assert(open(list(&count)[0]) && count == 2);
-            assert(!channel() && errno == EOPNOTSUPP);
+            int (*socket)(int, int, int) = dlsym(dlopen("librdmacm.so.1", RTLD_NOW), "rsocket");
+            assert(channel() && socket(2, 1, 0) == -1 && errno == ENOSYS);
             FILE *status = fopen("/proc/self/status", "r");
             for (int c; (c = getc(status)) != EOF;) putchar(c);
         }"#;

@@ -28,7 +28,7 @@ pub struct Device {
     info: DeviceInfo,
 }
 
-fn device_for(info: &DeviceInfo) -> Result<Object<Device>> {
+pub fn device_for(info: &DeviceInfo) -> Result<Object<Device>> {
     static DEVICES: ForkLocal<Mutex<HashMap<Guid, u64>>> = ForkLocal::new();
     let mut devices = lock(DEVICES.get());
     if let Some(&token) = devices.get(&info.guid) {

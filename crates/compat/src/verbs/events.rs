@@ -19,13 +19,15 @@ enum Subject {
 }
 
 /// Each event, its value in `enum ibv_event_type`, and what it names.
-const EVENTS: [(EventKind, u32, Subject); 9] = [
+const EVENTS: [(EventKind, u32, Subject); 11] = [
     (EventKind::CompletionQueueError, 0, Subject::CompletionQueue),
     (EventKind::WorkQueueCatastrophe, 1, Subject::QueuePair),
     (EventKind::InvalidRequest, 2, Subject::QueuePair),
     (EventKind::AccessViolation, 3, Subject::QueuePair),
     (EventKind::CommunicationEstablished, 4, Subject::QueuePair),
     (EventKind::SendQueueDrained, 5, Subject::QueuePair),
+    (EventKind::PathMigrated, 6, Subject::QueuePair),
+    (EventKind::PathMigrationFailed, 7, Subject::QueuePair),
     (EventKind::InternalError, 8, Subject::Device),
     (EventKind::ReceiveLimitReached, 15, Subject::SharedReceiveQueue),
     (EventKind::LastReceiveReached, 16, Subject::QueuePair),

@@ -1,14 +1,14 @@
 //! libibverbs.
 
-mod abi;
+pub mod abi;
 mod addresses;
-mod completions;
-mod devices;
+pub mod completions;
+pub mod devices;
 mod events;
-mod memory;
+pub mod memory;
 mod names;
 mod posting;
 mod queries;
-mod queue_pairs;
-mod shared_receives;
+pub mod queue_pairs;
+pub mod shared_receives;
 mod work_builder;

@@ -14,11 +14,13 @@ use crate::layout::c_text;
 
 const BAD_PKEY_COUNTER: u32 = 1 << 1;
 const BAD_QKEY_COUNTER: u32 = 1 << 2;
+const PATH_MIGRATION: u32 = 1 << 4;
 const CURRENT_STATE_IN_MODIFY: u32 = 1 << 7;
 const SYSTEM_IMAGE_GUID: u32 = 1 << 11;
 const RNR_NAK_GENERATION: u32 = 1 << 12;
 const CAPABILITIES: u32 = BAD_PKEY_COUNTER
     | BAD_QKEY_COUNTER
+    | PATH_MIGRATION
     | CURRENT_STATE_IN_MODIFY
     | SYSTEM_IMAGE_GUID
     | RNR_NAK_GENERATION;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use softib_provider::{Capacity, Error, QueuePairSetup, QueueSize, Result};
-use softib_transport::{Access, AttributeMask, Attributes, State};
+use softib_transport::{Access, AttributeMask, Attributes, Migration, State};
 use softib_wire::{Gid, Lid, Mtu, Psn, Qpn, Service};
 
 use super::abi::{
@@ -29,7 +29,7 @@ pub struct QueuePair {
     pub acknowledged: Acknowledgements,
 }
 
-fn service(qp_type: u32) -> Result<Service> {
+pub fn service(qp_type: u32) -> Result<Service> {
     match qp_type {
         2 => Ok(Service::Rc),
         3 => Ok(Service::Uc),
@@ -101,7 +101,7 @@ fn create(
     })
 }
 
-fn state(value: u32) -> Result<State> {
+pub fn state(value: u32) -> Result<State> {
     use State::*;
     let states = [Reset, Init, ReadyToReceive, ReadyToSend, SendQueueDrain, SendQueueError, Error];
     let found = states.into_iter().find(|state| *state as u32 == value);
@@ -112,7 +112,6 @@ fn state(value: u32) -> Result<State> {
 
 /// Fields that `mask` leaves out may hold anything, and are not read.
 fn attributes(c: &ibv_qp_attr, mask: AttributeMask) -> Result<Attributes> {
-    const MIGRATED: u32 = 0;
     let mut new = Attributes::default();
     for field in mask {
         match field {
@@ -142,8 +141,20 @@ fn attributes(c: &ibv_qp_attr, mask: AttributeMask) -> Result<Attributes> {
             AttributeMask::MAX_QP_RD_ATOMIC => new.initiator_depth = c.max_rd_atomic,
             AttributeMask::MAX_DEST_RD_ATOMIC => new.responder_depth = c.max_dest_rd_atomic,
             AttributeMask::DEST_QPN => new.destination = Qpn::new(c.dest_qp_num),
-            AttributeMask::PATH_MIG_STATE if c.path_mig_state != MIGRATED => {
-                return Err(Error::unsupported("path migration"));
+            AttributeMask::ALT_PATH if c.alt_port_num != c.alt_ah_attr.port_num => {
+                return Err(Error::invalid("the alternate path names two ports"));
+            }
+            AttributeMask::ALT_PATH => {
+                (new.alternate, new.alternate_pkey_index) =
+                    ((&c.alt_ah_attr).into(), c.alt_pkey_index);
+                new.alternate_timeout = c.alt_timeout;
+            }
+            AttributeMask::PATH_MIG_STATE => {
+                let known = [Migration::Migrated, Migration::Rearm, Migration::Armed]
+                    .get(c.path_mig_state as usize);
+                new.migration = *known.ok_or_else(|| {
+                    Error::invalid(format!("there is no migration state {}", c.path_mig_state))
+                })?;
             }
             _ if !AttributeMask::all().contains(field) => {
                 return Err(Error::unsupported(&format!("the attributes {:#x}", field.bits())));
@@ -154,7 +165,7 @@ fn attributes(c: &ibv_qp_attr, mask: AttributeMask) -> Result<Attributes> {
     Ok(new)
 }
 
-fn c_attributes(found: &Attributes, cap: ibv_qp_cap) -> ibv_qp_attr {
+pub fn c_attributes(found: &Attributes, cap: ibv_qp_cap) -> ibv_qp_attr {
     ibv_qp_attr {
         qp_state: found.state as u32,
         cur_qp_state: found.state as u32,
@@ -167,6 +178,11 @@ fn c_attributes(found: &Attributes, cap: ibv_qp_cap) -> ibv_qp_attr {
         cap,
         ah_attr: (&found.address).into(),
         pkey_index: found.pkey_index,
+        path_mig_state: found.migration as u32,
+        alt_ah_attr: (&found.alternate).into(),
+        alt_pkey_index: found.alternate_pkey_index,
+        alt_port_num: found.alternate.port,
+        alt_timeout: found.alternate_timeout,
         sq_draining: found.draining.into(),
         max_rd_atomic: found.initiator_depth,
         max_dest_rd_atomic: found.responder_depth,

@@ -12,7 +12,7 @@ use crate::waiting::Acknowledgements;
 
 #[repr(C)]
 pub struct SharedReceiveQueue {
-    c: ibv_srq,
+    pub c: ibv_srq,
     pub inner: Arc<dyn softib_provider::SharedReceiveQueue>,
     pub acknowledged: Acknowledgements,
 }

@@ -5,28 +5,9 @@ use softib_wire::mad::gs::{controller_profile, service_entry};
 use softib_wire::{Gid, Guid, Lid, Mtu, Qpn, Service};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
-use super::{AgentSetup, Command};
+use super::AgentSetup;
 use crate::memory::Probe;
 use crate::shared::EventMask;
-
-macro_rules! records {
-    ($($(#[$meta:meta])* struct $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
-        $(#[$meta])*
-        #[derive(Clone, Copy, Debug, TryFromBytes, IntoBytes, Immutable)]
-        #[repr(C)]
-        pub struct $name { $($(#[$doc])* pub $field: $type),* }
-    )*};
-}
-
-macro_rules! commands {
-    ($($code:literal $name:ident -> $reply:ty;)*) => {$(
-        impl Command for $name {
-            const CODE: u32 = $code;
-            const NAME: &str = stringify!($name);
-            type Reply = $reply;
-        }
-    )*};
-}
 
 commands! {
     1 Hello -> ();
@@ -126,14 +107,14 @@ records! {
 
     struct Shutdown {}
 
-    /// Makes the caller a process that can own objects. Its descriptor is `/proc/self/mem`.
+    /// Makes the caller a process that can own objects. Its descriptor is `/proc/self/mem`. The
+    /// trailer may name a host, whose adapters are then the only ones that it sees.
     struct Attach { probe: Probe, packets_only: bool, padding: [u8; 7] }
 
     /// The descriptors are the key table, the process's arena, and its doorbell.
     struct Attached { block: u64, process: Handle, padding: u32 }
 
-    /// The reply's trailer holds a [`DeviceInfo`] for each, as many as fit from `first` on. The
-    /// request's trailer may name a host, whose adapters are then the only ones.
+    /// The reply's trailer holds a [`DeviceInfo`] for each, as many as fit from `first` on.
     struct ListDevices { first: u32 }
 
     struct DeviceInfo {

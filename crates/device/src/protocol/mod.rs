@@ -3,13 +3,34 @@
 //! A message is one `SOCK_SEQPACKET` datagram: a header, a core part and a trailer, with
 //! descriptors alongside. A reply repeats its request's number, since replies may be deferred.
 
+macro_rules! records {
+    ($($(#[$meta:meta])* struct $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, zerocopy::TryFromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
+        #[repr(C)]
+        pub struct $name { $($(#[$doc])* pub $field: $type),* }
+    )*};
+}
+
+macro_rules! commands {
+    ($($code:literal $name:ident -> $reply:ty;)*) => {$(
+        impl $crate::protocol::Command for $name {
+            const CODE: u32 = $code;
+            const NAME: &str = stringify!($name);
+            type Reply = $reply;
+        }
+    )*};
+}
+
 mod commands;
+mod connections;
 mod datagrams;
 mod socket;
 
 use std::os::fd::OwnedFd;
 
 pub use commands::*;
+pub use connections::*;
 pub use datagrams::*;
 pub use socket::{MAX_MESSAGE_LEN, SOCKET_NAME, connect, listen, receive, send, try_receive};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};

@@ -15,10 +15,12 @@ use crate::protocol::Handle;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(u8)]
 pub enum EventKind {
+    PathMigrated = 0x01,
     CommunicationEstablished = 0x02,
     SendQueueDrained = 0x03,
     CompletionQueueError = 0x04,
     WorkQueueCatastrophe = 0x05,
+    PathMigrationFailed = 0x07,
     InternalError = 0x08,
     PortStateChange = 0x09,
     InvalidRequest = 0x10,

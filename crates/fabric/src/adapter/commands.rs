@@ -12,9 +12,7 @@ use crate::subnet::{Port, PortId};
 const DEVICES_IN_A_REPLY: usize = 512;
 
 fn decode<C: Command>(request: &Message) -> Result<C> {
-    if request.trailer.is_empty()
-        || [Register::CODE, ListDevices::CODE, PublishController::CODE].contains(&C::CODE)
-    {
+    if request.trailer.is_empty() || [Register::CODE, PublishController::CODE].contains(&C::CODE) {
         return request.core(C::NAME);
     }
     Err(Error::invalid(format!("{} takes no trailer", C::NAME)))
@@ -45,10 +43,7 @@ impl Adapters {
         let reply = match request.code {
             ListDevices::CODE => {
                 let first = decode::<ListDevices>(request)?.first as usize;
-                let adapters = match &*String::from_utf8_lossy(&request.trailer) {
-                    "" => self.subnet.adapters().to_vec(),
-                    host => self.subnet.adapters_of(host)?,
-                };
+                let adapters = self.processes[&caller].sight.adapters(&self.subnet);
                 let rest = adapters.iter().skip(first).take(DEVICES_IN_A_REPLY);
                 done()
                     .with_trailer(&rest.map(|&id| self.subnet.device_info(id)).collect::<Vec<_>>())
@@ -127,7 +122,7 @@ impl Adapters {
                 }
                 return Ok(self.destroy(object, kind).map(with_tickets));
             }
-            code => return Err(Error::new(Errno::NOSYS, format!("there is no command {code}"))),
+            _ => return self.execute_for_connections(caller, request),
         };
         Ok(Poll::Ready(reply))
     }

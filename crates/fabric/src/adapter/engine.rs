@@ -197,6 +197,7 @@ impl Adapters {
     ) {
         let headers = &packet.headers;
         let outcome = self.step(target, |transport, host| {
+            transport.follow_path(path.to.number, &path.route, headers, host)?;
             let is_response = headers.opcode.operation().is_response();
             transport.receive(
                 now,

@@ -92,6 +92,7 @@ impl Host for QueuePairHost<'_> {
     fn raise(&mut self, event: Event) {
         let kind = match event {
             Event::Established => EventKind::CommunicationEstablished,
+            Event::MigrationRefused => EventKind::PathMigrationFailed,
             Event::Drained => EventKind::SendQueueDrained,
             Event::InvalidRequest => EventKind::InvalidRequest,
             Event::AccessViolation => EventKind::AccessViolation,
@@ -151,6 +152,11 @@ impl Adapters {
         };
         let result = act(&mut queue_pair.transport, &mut host);
 
+        if queue_pair.transport.take_migration() {
+            self.links_of(handle).into_iter().for_each(|link| _ = self.withdraw(link));
+            self.connections.migrated(handle);
+            self.raise(handle, EventKind::PathMigrated);
+        }
         self.publish_state(handle);
         for effect in effects.drain(..) {
             match effect {

@@ -45,7 +45,7 @@ pub struct Link {
 impl Adapters {
     pub(super) fn queue_pair_at(&self, port: PortId, number: Qpn) -> Option<Handle> {
         let handle = *self.numbers.get(&(port.node, number))?;
-        (self.queue_pairs[&handle].port() == port).then_some(handle)
+        self.queue_pairs[&handle].transport.listens_on(port.number).then_some(handle)
     }
 
     fn leg(&self, from: PortId, address: &Address, mtu: Mtu) -> Option<Leg> {
@@ -66,9 +66,11 @@ impl Adapters {
 
         let back =
             self.leg(out.path.to, &theirs.address, ours.mtu).filter(|_| service == Service::Rc);
-        let answered =
-            back.as_ref().and_then(|back| self.queue_pair_at(back.path.to, theirs.destination))
-                == Some(handle);
+        let answered = back
+            .as_ref()
+            .filter(|back| back.path.to == sender.port())
+            .and_then(|back| self.queue_pair_at(back.path.to, theirs.destination))
+            == Some(handle);
         let sole = || target.inbound.iter().all(|link| self.links[link].sender == handle);
         let agreed = match service {
             Service::Rc => answered && ours.send_psn == theirs.receive_psn && sole(),
@@ -83,6 +85,8 @@ impl Adapters {
         let queues = [sender.send_completions, target.receive_completions];
         let clear = agreed
             && service == target.transport.service()
+            && out.path.to == target.port()
+            && ours.migration.is_settled_with(theirs.migration)
             && ours.mtu == theirs.mtu
             && pkeys.0.admits(pkeys.1)
             && target.transport.is_responder_idle()

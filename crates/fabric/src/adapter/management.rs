@@ -2,8 +2,10 @@
 
 use std::time::Instant;
 
+use rustc_hash::FxHashSet;
 use softib_device::Result;
 use softib_device::protocol::{Command, Handle, Message, PublishController};
+use softib_device::shared::PortEvent;
 use softib_wire::mad::{self, class};
 use softib_wire::{Packet, Qpn};
 
@@ -11,6 +13,7 @@ use super::Adapters;
 use super::registry::Kind;
 use crate::management::agents::{Delivery, Owner, Parcel};
 use crate::management::{self, Arrival};
+use crate::subnet::PortId;
 
 /// The packets and messages that are handled between looks for commands.
 const ROUND: usize = 4096;
@@ -56,8 +59,12 @@ impl Adapters {
     }
 
     fn receive_mad(&mut self, arrival: Arrival, now: Instant) {
-        if mad::class_of(&arrival.mad) == class::PERFORMANCE {
-            self.collect_all();
+        match mad::class_of(&arrival.mad) {
+            class::PERFORMANCE => self.collect_all(),
+            class::CONNECTION => {
+                self.connections.serve(&mut self.management.agents, arrival.path.to)
+            }
+            _ => {}
         }
         self.management.receive(&mut self.subnet, arrival, now);
         // Before the answer leaves, so that no poster goes by the old tables once it has come.
@@ -74,7 +81,10 @@ impl Adapters {
             (Owner::Manager, Some(manager)) => {
                 manager.receive(&mut self.subnet, &mut self.management.agents, delivery, now)
             }
-            (Owner::Manager, None) | (Owner::Connections, _) => {}
+            (Owner::Manager, None) => {}
+            (Owner::Connections, _) => {
+                self.with_connections(|connections, network| connections.receive(network, delivery))
+            }
         }
     }
 
@@ -97,6 +107,11 @@ impl Adapters {
         self.withdraw_outdated_links();
         self.management.send_traps(&mut self.subnet, now);
         let events = std::mem::take(&mut self.subnet.news.events);
+        let is_upset = |&(port, event): &(PortId, PortEvent)| {
+            (!matches!(event, PortEvent::Active | PortEvent::Pkeys)).then_some(port)
+        };
+        let upset: FxHashSet<_> = events.iter().filter_map(is_upset).collect();
+        self.connections.lose_memberships(|port| upset.contains(&port));
         self.raise_port_events(events);
     }
 

@@ -2,6 +2,7 @@
 
 mod commands;
 mod completions;
+mod connections;
 mod datagrams;
 mod engine;
 mod events;
@@ -37,6 +38,7 @@ use self::regions::Regions;
 use self::registry::Registry;
 use self::schedule::Schedule;
 use crate::Options;
+use crate::connections::Connections;
 use crate::management::Management;
 use crate::manager::Manager;
 use crate::poller::Poller;
@@ -52,6 +54,7 @@ pub struct Adapters {
     subnet: Subnet,
     management: Management,
     manager: Option<Manager>,
+    connections: Connections,
     mad_ports: Table<MadPort>,
     attachments: Attachments,
     registry: Registry,
@@ -91,6 +94,7 @@ impl Adapters {
             subnet,
             management,
             manager,
+            connections: Connections::default(),
             mad_ports: Table::default(),
             attachments: Attachments::default(),
             registry: Registry::default(),
@@ -116,11 +120,15 @@ impl Adapters {
 
     /// When [`Adapters::work`] next has something to do.
     pub fn deadline(&self, now: Instant) -> Option<Instant> {
-        [self.schedule.deadline(now), self.management_deadline(now)].into_iter().flatten().min()
+        [self.schedule.deadline(now), self.management_deadline(now), self.connections.deadline(now)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn work(&mut self) {
         self.run_engine();
+        self.with_connections(Connections::work);
         self.manage(Instant::now());
     }
 

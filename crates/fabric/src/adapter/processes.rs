@@ -14,12 +14,14 @@ use softib_device::{Errno, Error, Result};
 use super::events::EventSink;
 use super::registry::{Home, Kind};
 use super::{Adapters, Table};
+use crate::connections::Sight;
 use crate::subnet::NodeId;
 
 pub struct Process {
     pub pid: u32,
     pub probe: Probe,
     pub packets_only: bool,
+    pub sight: Sight,
     pub alive: bool,
     pub allocator: Arc<Allocator>,
     pub arena: Arena,
@@ -74,9 +76,10 @@ impl Adapters {
         &mut self,
         pid: u32,
         request: Attach,
+        host: &str,
         memory: OwnedFd,
     ) -> Result<(Handle, Message)> {
-        let arena = Arena::create()?;
+        let (sight, arena) = (Sight::from_host(&self.subnet, host)?, Arena::create()?);
         let allocator = Allocator::new(arena.queues.clone());
         let space = allocator.allocate(ProcessBlock::LEN)?;
         let doorbell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
@@ -90,6 +93,7 @@ impl Adapters {
             pid,
             probe: request.probe,
             packets_only: request.packets_only || self.packets_only,
+            sight,
             alive: true,
             block: ProcessBlock::open(&arena.queues, space.offset())?,
             memory: Rc::new(ProcessMemory::new(arena.data.clone(), memory, pid, request.probe)),
@@ -229,6 +233,9 @@ impl Adapters {
         if std::mem::take(&mut found.alive) {
             let queue_pairs: Vec<_> = found.bells.iter().filter_map(|bell| bell.some()).collect();
             queue_pairs.into_iter().for_each(|queue_pair| self.abandon(queue_pair));
+            self.with_connections(|connections, network| {
+                connections.end_process(network, process, false)
+            });
         }
         let cleared =
             contexts.into_iter().map(|context| self.clear_context(context, Some(process)));
@@ -246,6 +253,9 @@ impl Adapters {
     }
 
     fn close_contexts(&mut self, process: Handle) -> Poll<()> {
+        self.with_connections(|connections, network| {
+            connections.end_process(network, process, true)
+        });
         while let Some(&context) =
             self.processes.get(&process).and_then(|found| found.contexts.last())
         {

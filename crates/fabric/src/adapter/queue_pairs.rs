@@ -10,7 +10,7 @@ use softib_device::protocol::{
 };
 use softib_device::shared::{self, Allocation, Claimant, SegmentList, SendQueue};
 use softib_device::{Error, Result, limits};
-use softib_transport::{AttributeMask, Attributes, State};
+use softib_transport::{Address, AttributeMask, Attributes, State};
 use softib_wire::Qpn;
 
 use super::Adapters;
@@ -177,32 +177,45 @@ impl Adapters {
         new: &Attributes,
         mask: AttributeMask,
     ) -> Result<()> {
-        if mask.contains(AttributeMask::ALT_PATH) {
-            return Err(Error::unsupported("alternate paths"));
-        }
         let mut port = queue_pair.port();
         if mask.contains(AttributeMask::PORT) {
             port.number = new.port;
             self.subnet.require_port(port)?;
         }
-        if mask.contains(AttributeMask::PKEY_INDEX)
-            && self.subnet.pkey(port, new.pkey_index).is_none()
-        {
-            return Err(Error::invalid(format!("there is no P_Key at index {}", new.pkey_index)));
+        if mask.contains(AttributeMask::PKEY_INDEX) {
+            self.check_pkey_index(port, new.pkey_index)?;
         }
         if mask.contains(AttributeMask::AV) {
-            let address = &new.address;
-            if address.port != port.number {
-                let reason =
-                    format!("the path leaves by port {}, not the queue pair's", address.port);
-                return Err(Error::invalid(reason));
-            }
-            if address.global && address.source_gid_index != 0 {
-                return Err(Error::invalid(format!(
-                    "there is no GID at index {}",
-                    address.source_gid_index
-                )));
-            }
+            self.check_address(port, &new.address)?;
+        }
+        if mask.contains(AttributeMask::ALT_PATH) {
+            let port = port.node.port(new.alternate.port);
+            self.subnet.require_port(port)?;
+            self.check_pkey_index(port, new.alternate_pkey_index)?;
+            self.check_address(port, &new.alternate)?;
+        }
+        Ok(())
+    }
+
+    fn check_pkey_index(&self, port: PortId, index: u16) -> Result<()> {
+        self.subnet
+            .pkey(port, index)
+            .map(drop)
+            .ok_or_else(|| Error::invalid(format!("there is no P_Key at index {index}")))
+    }
+
+    fn check_address(&self, port: PortId, address: &Address) -> Result<()> {
+        if address.port != port.number {
+            return Err(Error::invalid(format!(
+                "the path leaves by port {}, not the queue pair's",
+                address.port
+            )));
+        }
+        if address.global && address.source_gid_index != 0 {
+            return Err(Error::invalid(format!(
+                "there is no GID at index {}",
+                address.source_gid_index
+            )));
         }
         Ok(())
     }
@@ -259,6 +272,7 @@ impl Adapters {
     pub(super) fn destroy_queue_pair(&mut self, handle: Handle) -> Poll<Vec<u32>> {
         std::task::ready!(self.quiesce(handle));
         self.detach_where(handle, |_| true);
+        self.connections.forget_queue_pair(handle);
         let queue_pair = self.queue_pairs.remove(&handle).expect("a live queue pair");
         self.schedule.forget(handle);
         self.receive_queues.remove(&handle);

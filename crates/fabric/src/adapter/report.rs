@@ -6,6 +6,7 @@ use softib_wire::Guid;
 use super::Adapters;
 use super::registry::Kind;
 use crate::Options;
+use crate::connections::addresses;
 use crate::status::{self, Layout, Objects, Status};
 
 fn count(objects: &mut Objects, kind: Kind) {
@@ -51,6 +52,7 @@ impl Adapters {
                     state: format!("{:?}", port.state()).to_lowercase(),
                     lid: port.lid().0,
                     gid: port.gid().to_string(),
+                    address: addresses::address_of(&self.subnet, id).to_string(),
                     mtu: port.mtu().bytes(),
                     counters: port.counters,
                 }
@@ -71,12 +73,15 @@ impl Adapters {
             })
             .collect();
         processes.sort_by_key(|process| process.pid);
+        let (cm_ids, connections) = self.connections.ids_and_connections();
         Status {
             pid: std::process::id(),
             packets_only: self.packets_only,
             persistent,
             adapters: adapters.collect(),
             processes,
+            cm_ids,
+            connections,
             direct_links: self.links.len(),
             direct_messages: self.direct_messages,
             engine_packets: self.engine_packets,

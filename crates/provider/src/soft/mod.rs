@@ -1,6 +1,7 @@
 //! The provider for softib's own adapters.
 
 mod channel;
+mod cm;
 mod completion_queue;
 mod connection;
 mod context;
@@ -22,12 +23,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 pub use connection::Connection;
-use softib_device::protocol::{Command, ListDevices, Message};
+use softib_device::protocol::{Command, ListDevices};
 use softib_wire::Guid;
 
 use self::context::SoftContext;
 use self::port::SoftPort;
 use self::session::Session;
+use crate::cm::CmChannel;
 use crate::{Context, DeviceInfo, Errno, Error, ForkLocal, Port, Provider, Result, lock};
 
 /// Set to `packet`, it keeps a program off the direct path.
@@ -78,6 +80,11 @@ impl Soft {
         Self::new(softib_device::folder::current(), packets_only).on_host(&host.to_string_lossy())
     }
 
+    /// Where programs may keep files for as long as the fabric lasts.
+    pub fn files_folder(&self) -> PathBuf {
+        self.0.folder.join(softib_device::folder::FILES_NAME)
+    }
+
     fn call<C: Command>(&self, command: &C) -> Result<C::Reply> {
         self.session()?.connection.call(command)
     }
@@ -86,7 +93,9 @@ impl Soft {
         let mut slot = lock(self.0.session.get());
         match &*slot {
             Some(session) if session.is_served() => Ok(session.clone()),
-            _ => Ok(slot.insert(Session::attach(&self.0.folder, self.0.packets_only)?).clone()),
+            _ => Ok(slot
+                .insert(Session::attach(&self.0.folder, &self.0.host, self.0.packets_only)?)
+                .clone()),
         }
     }
 }
@@ -95,8 +104,8 @@ impl Provider for Soft {
     fn devices(&self) -> Result<Vec<DeviceInfo>> {
         let (session, mut devices) = (self.session()?, Vec::new());
         loop {
-            let request = Message::request(&ListDevices { first: devices.len() as u32 });
-            let reply = session.connection.send(request.with_trailer(self.0.host.as_bytes()))?;
+            let (_, reply) =
+                session.connection.exchange(&ListDevices { first: devices.len() as u32 })?;
             match reply.trailer::<DeviceInfo>("the list of devices")? {
                 none if none.is_empty() => return Ok(devices),
                 more => devices.extend(more),
@@ -106,6 +115,10 @@ impl Provider for Soft {
 
     fn open(&self, device: &DeviceInfo) -> Result<Arc<dyn Context>> {
         Ok(SoftContext::open(self.clone(), *device)?)
+    }
+
+    fn create_cm_channel(&self) -> Result<Arc<dyn CmChannel>> {
+        Ok(Arc::new(cm::SoftCmChannel::create(self)?))
     }
 
     fn port(&self, device: Guid, number: u8) -> Result<Box<dyn Port>> {

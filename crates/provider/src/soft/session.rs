@@ -37,7 +37,7 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn attach(folder: &Path, packets_only: bool) -> Result<Arc<Self>> {
+    pub fn attach(folder: &Path, host: &str, packets_only: bool) -> Result<Arc<Self>> {
         let connection = Connection::open(folder)?;
         let memory = rustix::fs::open(
             "/proc/thread-self/mem",
@@ -48,7 +48,8 @@ impl Session {
         let page = ProbePage::new();
         let probe = page.as_ref().map(|page| page.probe).unwrap_or_default();
         let request = Message::request(&Attach { probe, packets_only, padding: [0; _] });
-        let mut reply = connection.send(request.with_descriptors([memory]))?;
+        let mut reply =
+            connection.send(request.with_trailer(host.as_bytes()).with_descriptors([memory]))?;
         let Attached { block, process, .. } = reply.core(Attach::NAME)?;
         let [keys, arena, doorbell] = reply.take_descriptors()?;
         let arena = Arena::open(arena);

@@ -127,10 +127,13 @@ impl Requester {
     }
 
     fn retry(&mut self, common: &mut Common, host: &mut impl Host) {
-        if self.retries >= common.attributes.retry_count {
+        if self.retries < common.attributes.retry_count {
+            self.retries += 1;
+        } else if common.migrate() {
+            self.retries = 0;
+        } else {
             return self.fail(common, host, Status::RetryExceeded);
         }
-        self.retries += 1;
         self.rewind();
     }
 

@@ -26,6 +26,7 @@ macro_rules! layouts {
     };
 }
 
+pub mod cm;
 mod field;
 pub mod gs;
 pub mod sa;
@@ -70,6 +71,7 @@ pub mod class {
 pub mod method {
     pub const GET: u8 = 0x01;
     pub const SET: u8 = 0x02;
+    pub const SEND: u8 = 0x03;
     pub const TRAP: u8 = 0x05;
     pub const REPORT: u8 = 0x06;
     pub const TRAP_REPRESS: u8 = 0x07;

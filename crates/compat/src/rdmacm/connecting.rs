@@ -1,0 +1,128 @@
+//! Connecting, accepting, rejecting and disconnecting.
+
+use std::ffi::c_int;
+
+use softib_provider::cm::{CmEventKind, Patience, Terms};
+use softib_provider::{Errno, Error, Result, lock};
+use softib_transport::State;
+use softib_wire::Qpn;
+use softib_wire::mad::cm::reason;
+
+use super::abi::rdma_conn_param;
+use super::events::{rdma_ack_cm_event, take_settled};
+use super::ids::{self, Id};
+use super::queue_pairs;
+use crate::entry::{List, Object, Out, Value, given};
+
+/// As a depth: as many as can be had.
+const MOST: u8 = 0xff;
+
+/// The terms and the private data. `most` are the depths that stand for [`MOST`].
+fn read(id: &Id, parameters: Option<&rdma_conn_param>, most: [u8; 2]) -> Result<(Terms, Vec<u8>)> {
+    let limit = id.c.verbs.get().get()?.inner.limits().read_depth;
+    let asked =
+        parameters.map_or([MOST; 2], |given| [given.responder_resources, given.initiator_depth]);
+    if !id.is_datagram() && asked.iter().any(|&depth| depth != MOST && depth > limit) {
+        return Err(Error::invalid(format!("a read depth is above the limit of {limit}")));
+    }
+    let [responder_depth, initiator_depth] = [0, 1]
+        .map(|index| if asked[index] == MOST { most[index].min(limit) } else { asked[index] });
+    let terms = Terms {
+        responder_depth,
+        initiator_depth,
+        retry_count: 7,
+        rnr_retry: 7,
+        ..Terms::default()
+    };
+    id.adopt_queue_pair()?;
+    let Some(given) = parameters else { return Ok((terms, Vec::new())) };
+    let terms = Terms {
+        queue_pair: Qpn::new(given.qp_num),
+        retry_count: given.retry_count,
+        rnr_retry: given.rnr_retry_count,
+        flow_control: given.flow_control != 0,
+        shared_receives: given.srq != 0,
+        ..terms
+    };
+    Ok((terms, given.private_data.first(given.private_data_len).unwrap_or_default().to_vec()))
+}
+
+fn reject(id: Object<Id>, reason: u16, data: List<u8>, len: u8) -> Result<Value> {
+    id.get()?.inner.reject(reason, &[], data.first(len).unwrap_or_default()).map(|()| Value(0))
+}
+
+entry! {
+    control fn rdma_connect(id: Object<Id>, parameters: Option<&rdma_conn_param>) -> Value {
+        let id = id.get()?;
+        let (terms, data) = read(id, parameters, [MOST; 2])?;
+        id.inner.connect(terms, Patience::default(), false, &data)?;
+        id.finish()
+    }
+
+    control fn rdma_accept(id: Object<Id>, parameters: Option<&rdma_conn_param>) -> Value {
+        let id = id.get()?;
+        let requested = lock(&id.state).requested;
+        let (terms, data) = read(id, parameters, [requested.initiator_depth, requested.responder_depth])?;
+        id.inner.accept(terms, &data)?;
+        if id.is_datagram() {
+            return Ok(Value(0));
+        }
+        id.show_state(State::ReadyToSend);
+        id.finish()
+    }
+
+    control fn rdma_establish(id: Object<Id>) -> Value {
+        if id.get()?.has_queue_pair() {
+            return Err(Error::invalid("an id with a queue pair establishes its connection by itself"));
+        }
+        id.get()?.inner.establish(&[]).map(|()| Value(0))
+    }
+
+    control fn rdma_reject(id: Object<Id>, data: List<u8>, len: u8) -> Value {
+        reject(id, reason::CONSUMER, data, len)
+    }
+
+    control fn rdma_reject_ece(id: Object<Id>, data: List<u8>, len: u8) -> Value {
+        reject(id, reason::VENDOR_OPTION, data, len)
+    }
+
+    control fn rdma_notify(id: Object<Id>, event: c_int) -> Value {
+        const ESTABLISHED: c_int = 4;
+        const MIGRATED: c_int = 6;
+        match event {
+            ESTABLISHED => id.get()?.inner.notice_traffic()?,
+            // The fabric has seen that for itself.
+            MIGRATED => {}
+            _ => return Err(Error::invalid("that event is no concern of the connection manager")),
+        }
+        Ok(Value(0))
+    }
+
+    control fn rdma_disconnect(id: Object<Id>) -> Value {
+        let id = id.get()?;
+        id.inner.disconnect(&[])?;
+        id.show_state(State::Error);
+        id.finish()
+    }
+
+    control fn rdma_get_request(listener: Object<Id>, into: Out<Object<Id>>) -> Value {
+        let (listener, into) = (listener.get()?, given(into)?);
+        if !lock(&listener.state).is_synchronous {
+            return Err(Error::invalid("the id is not synchronous"));
+        }
+        listener.drop_event();
+        let event = take_settled(listener.c.channel.get())?;
+        let (new, is_request) = (event.get()?.c.id, event.get()?.c.event == CmEventKind::Request as u32);
+        if !is_request {
+            listener.c.event.set(event);
+            return event.get()?.outcome().and(Err(Error::new(Errno::INVAL, "the event is not a request")));
+        }
+        let template = lock(&listener.state).template;
+        if let Some(Err(error)) = template.map(|mut setup| queue_pairs::create(new, listener.c.pd.get(), &mut setup)) {
+            rdma_ack_cm_event(event);
+            return ids::destroy(new).and(Err(error));
+        }
+        into.write(new).get()?.c.event.set(event);
+        Ok(Value(0))
+    }
+}

@@ -1,0 +1,11 @@
+//! librdmacm.
+
+mod abi;
+mod address_info;
+mod connecting;
+mod devices;
+mod events;
+mod ids;
+mod multicast;
+mod queue_pairs;
+mod socket_addresses;

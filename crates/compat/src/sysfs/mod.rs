@@ -1,0 +1,131 @@
+//! What programs look for outside the libraries: `/sys/class/infiniband*` and `/dev/infiniband`.
+//!
+//! The C library's calls that take a path are interposed. A path under one of those is turned into
+//! one in the fabric's folder, where the files are written at that moment. Any other goes straight on.
+
+mod tree;
+
+use std::cell::Cell;
+use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use softib_provider::Errno;
+
+use crate::entry::fail;
+use crate::waiting::attempt;
+
+const PREFIXES: [&CStr; 2] = [c"/sys/class/infiniband", c"/dev/infiniband"];
+
+type Buffer = MaybeUninit<[u8; libc::PATH_MAX as usize]>;
+
+/// Every one of the calls takes at most six integers or pointers, and returns one.
+type Call = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize) -> isize;
+
+/// The definition that ours hides. Some are only there in an old version, and `realpath` in two.
+fn look_up(name: &CStr) -> *mut c_void {
+    let preferred = (name == c"realpath").then_some(c"GLIBC_2.3");
+    let versions = preferred.map(Some).into_iter().chain([
+        None,
+        Some(c"GLIBC_2.2.5"),
+        Some(c"GLIBC_2.4"),
+        Some(c"GLIBC_2.17"),
+    ]);
+    // SAFETY: the names are terminated.
+    let mut found = versions.map(|version| unsafe {
+        match version {
+            Some(version) => libc::dlvsym(libc::RTLD_NEXT, name.as_ptr(), version.as_ptr()),
+            None => libc::dlsym(libc::RTLD_NEXT, name.as_ptr()),
+        }
+    });
+    found.find(|function| !function.is_null()).unwrap_or_default()
+}
+
+/// Writes the stand-in for `path` into `into`. False if there is none, or no fabric.
+fn redirect(path: &CStr, into: &mut Buffer) -> bool {
+    thread_local! {
+        static INSIDE: Cell<bool> = const { Cell::new(false) };
+    }
+    if INSIDE.replace(true) {
+        return false;
+    }
+    let errno = Errno::from_io_error(&std::io::Error::last_os_error());
+    let written = attempt(|| {
+        let stand_in = tree::stand_in(Path::new(OsStr::from_bytes(path.to_bytes())))?;
+        let bytes = stand_in
+            .as_ref()
+            .map(|path| path.as_os_str().as_bytes())
+            .filter(|bytes| bytes.len() < size_of::<Buffer>());
+        Ok(bytes.map(|bytes| into.write([0; _])[..bytes.len()].copy_from_slice(bytes)).is_some())
+    });
+    errno.map(fail::<()>);
+    INSIDE.set(false);
+    written == Ok(true)
+}
+
+/// Apart, so that other paths need no room on the stack for a buffer.
+#[inline(never)]
+unsafe fn call_redirected(call: Call, mut arguments: [usize; 6], position: usize) -> isize {
+    let mut buffer = Buffer::uninit();
+    // SAFETY: the program passes a terminated path, and the rest is its own call.
+    unsafe {
+        if redirect(CStr::from_ptr(arguments[position] as *const c_char), &mut buffer) {
+            arguments[position] = buffer.as_ptr() as usize;
+        }
+        let [a, b, c, d, e, f] = arguments;
+        call(a, b, c, d, e, f)
+    }
+}
+
+/// Nothing here needs dropping, since a thread may be cancelled inside the call.
+///
+/// # Safety
+///
+/// The arguments must be the program's own for the call `name`, with its path at `position`.
+unsafe fn forward(
+    name: &CStr,
+    next: &AtomicPtr<c_void>,
+    arguments: [usize; 6],
+    position: usize,
+) -> isize {
+    if next.load(Relaxed).is_null() {
+        next.store(look_up(name), Relaxed);
+    }
+    let (path, [a, b, c, d, e, f]) = (arguments[position] as *const c_char, arguments);
+    // SAFETY: see `Call`. The path is null or terminated, and the comparison stops at its end.
+    unsafe {
+        let is_ours =
+            |prefix: &&CStr| libc::strncmp(path, prefix.as_ptr(), prefix.count_bytes()) == 0;
+        match std::mem::transmute::<*mut c_void, Option<Call>>(next.load(Relaxed)) {
+            Some(call) if !path.is_null() && PREFIXES.iter().any(is_ours) => {
+                call_redirected(call, arguments, position)
+            }
+            Some(call) => call(a, b, c, d, e, f),
+            None => fail::<crate::entry::Value>(Errno::NOSYS).0 as isize,
+        }
+    }
+}
+
+/// After the position of the path come the calls that have it there.
+macro_rules! interpose {
+    ($($position:literal: $($name:ident)*;)*) => {$($(
+        #[unsafe(export_name = concat!("softib_", stringify!($name)))]
+        unsafe extern "C-unwind" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> isize {
+            static NEXT: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+            let name = CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()).unwrap_or_default();
+            // SAFETY: it is the program's own call.
+            unsafe { forward(name, &NEXT, [a, b, c, d, e, f], $position) }
+        }
+    )*)*};
+}
+
+interpose! {
+    0: open open64 __open_2 __open64_2 fopen fopen64 opendir scandir scandir64 chdir access eaccess euidaccess
+        stat stat64 lstat lstat64 readlink realpath __realpath_chk getxattr lgetxattr;
+    1: openat openat64 __openat_2 __openat64_2 faccessat fstatat fstatat64 statx readlinkat
+        __xstat __xstat64 __lxstat __lxstat64;
+    2: __fxstatat __fxstatat64;
+}

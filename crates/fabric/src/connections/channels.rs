@@ -1,0 +1,171 @@
+//! Event channels. The events stay here until they are asked for, so that those of an id that is
+//! destroyed or moved go with it, and the channel's descriptor never promises one that is gone.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustc_hash::FxHashSet;
+use softib_device::protocol::{CmEvent, CmEventKind, Handle, MoveCmId, PostCmEvent};
+use softib_device::shared::Counter;
+use softib_device::{Errno, Error, Result};
+
+use super::{Connections, Network, Phase, Sight};
+
+/// For one id. Only the program's own events and a peer's delays and proposals can come near it.
+const MAX_WAITING: usize = 1 << 12;
+
+pub struct Channel {
+    process: Handle,
+    pub sight: Sight,
+    pub ids: FxHashSet<Handle>,
+    counter: Counter,
+    /// By place, each with its data.
+    events: BTreeMap<u64, (CmEvent, Vec<u8>)>,
+    last_place: u64,
+}
+
+impl Connections {
+    pub(super) fn channel(&mut self, handle: Handle) -> Result<&mut Channel> {
+        self.channels
+            .get_mut(&handle)
+            .ok_or(Error::new(Errno::NOENT, "the event channel does not exist"))
+    }
+
+    pub fn create_channel(
+        &mut self,
+        process: Handle,
+        sight: Sight,
+    ) -> Result<(Handle, BorrowedFd<'_>)> {
+        let (handle, ids, counter) =
+            (self.fresh_handle(), FxHashSet::default(), Counter::create()?);
+        self.channels.insert(
+            handle,
+            Channel { process, sight, ids, counter, events: BTreeMap::new(), last_place: 0 },
+        );
+        Ok((handle, self.channels[&handle].counter.as_fd()))
+    }
+
+    pub fn destroy_channel(&mut self, network: &mut Network<'_>, handle: Handle) -> Result<()> {
+        // A listener takes some of the others with it.
+        std::mem::take(&mut self.channel(handle)?.ids)
+            .into_iter()
+            .for_each(|id| _ = self.destroy_id(network, id));
+        self.channels.remove(&handle);
+        Ok(())
+    }
+
+    /// For a process that has died. What a forked child could go on using stays until `wholly`.
+    pub fn end_process(&mut self, network: &mut Network<'_>, process: Handle, wholly: bool) {
+        let channels = self.channels.iter().filter(|(_, channel)| channel.process == process);
+        if wholly {
+            let channels: Vec<_> = channels.map(|(handle, _)| *handle).collect();
+            return channels
+                .into_iter()
+                .for_each(|channel| _ = self.destroy_channel(network, channel));
+        }
+        let is_in_use = |id: &Handle| {
+            matches!(self.ids[id].phase, Phase::Connected(_)) && self.ids[id].listener.is_none()
+        };
+        let ids: Vec<_> = channels
+            .flat_map(|(_, channel)| channel.ids.iter().copied())
+            .filter(is_in_use)
+            .collect();
+        ids.into_iter().for_each(|id| _ = self.destroy_id(network, id));
+    }
+
+    /// An event of an id as it is now.
+    pub(super) fn event(&self, id: Handle, kind: CmEventKind, status: i32) -> CmEvent {
+        CmEvent { id, kind, status, ends: self.ids[&id].ends, ..CmEvent::default() }
+    }
+
+    pub(super) fn post(&mut self, event: CmEvent, data: Vec<u8>) {
+        let Some(id) = self.ids.get_mut(&event.id) else { return };
+        if let Some(channel) =
+            self.channels.get_mut(&id.channel).filter(|_| id.events.len() < MAX_WAITING)
+        {
+            channel.last_place += 1;
+            channel.events.insert(channel.last_place, (event, data));
+            id.events.push(channel.last_place);
+            channel.counter.raise();
+        }
+    }
+
+    pub(super) fn post_outcome(
+        &mut self,
+        id: Handle,
+        outcome: Result<(), Errno>,
+        [success, failure]: [CmEventKind; 2],
+    ) {
+        let (kind, status) =
+            outcome.map_or_else(|errno| (failure, -errno.raw_os_error()), |()| (success, 0));
+        self.post(self.event(id, kind, status), Vec::new());
+    }
+
+    pub fn post_own(
+        &mut self,
+        PostCmEvent { argument, id, status, kind, .. }: PostCmEvent,
+    ) -> Result<()> {
+        if self.id(id)?.events.len() == MAX_WAITING {
+            return Err(Error::new(
+                Errno::NOMEM,
+                format!("the id has {MAX_WAITING} events waiting already"),
+            ));
+        }
+        self.post(CmEvent { argument, ..self.event(id, kind, status) }, Vec::new());
+        Ok(())
+    }
+
+    pub fn take_event(&mut self, channel: Handle) -> Result<(CmEvent, Vec<u8>)> {
+        let channel = self.channel(channel)?;
+        let (_, (event, data)) =
+            channel.events.pop_first().ok_or(Error::new(Errno::AGAIN, "there is no event"))?;
+        channel.counter.lower();
+        let id = self.id(event.id)?;
+        id.events.remove(0);
+        let counted = id.listener.take().unwrap_or(event.id);
+        let counted = self.id(counted)?;
+        counted.untaken.remove(&event.id);
+        counted.reported = counted.reported.wrapping_add(1);
+        Ok((event, data))
+    }
+
+    /// Takes those events of an id out of its channel that `is_meant`, and returns them by place.
+    pub(super) fn withdraw_where(
+        &mut self,
+        handle: Handle,
+        is_meant: impl Fn(&CmEvent) -> bool,
+    ) -> Vec<(u64, (CmEvent, Vec<u8>))> {
+        let Some(id) = self.ids.get_mut(&handle) else { return Vec::new() };
+        let Some(Channel { events, counter, .. }) = self.channels.get_mut(&id.channel) else {
+            return Vec::new();
+        };
+        let places: Vec<_> = id.events.extract_if(.., |place| is_meant(&events[place].0)).collect();
+        places
+            .iter()
+            .filter_map(|place| events.remove_entry(place))
+            .inspect(|_| _ = counter.lower())
+            .collect()
+    }
+
+    pub(super) fn withdraw_events(&mut self, handle: Handle) -> Vec<(u64, (CmEvent, Vec<u8>))> {
+        self.withdraw_where(handle, |_| true)
+    }
+
+    /// Returns the count of its events that were taken.
+    pub fn move_id(&mut self, MoveCmId { id: handle, channel }: MoveCmId) -> Result<u32> {
+        self.channel(channel)?;
+        let (mut events, moving) = (
+            Vec::new(),
+            self.id(handle)?.untaken.iter().copied().chain([handle]).collect::<Vec<_>>(),
+        );
+        for id in moving {
+            events.extend(self.withdraw_events(id));
+            let old = std::mem::replace(&mut self.id(id)?.channel, channel);
+            self.channel(old)?.ids.remove(&id);
+            self.channel(channel)?.ids.insert(id);
+        }
+        events.sort_unstable_by_key(|(place, _)| *place);
+        events.into_iter().for_each(|(_, (event, data))| self.post(event, data));
+        Ok(self.id(handle)?.reported)
+    }
+}

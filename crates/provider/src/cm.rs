@@ -1,0 +1,96 @@
+//! The part of the provider interface that makes connections.
+//!
+//! An id with IP addresses is an `rdma_cm` id. One with InfiniBand addresses reaches the connection
+//! manager as it is: any service id, and all of the private data.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+pub use softib_device::protocol::{
+    CmEvent, CmEventKind, CmOption, Ends, Family, PortSpace, SocketAddress,
+};
+pub use softib_transport::cm::{Path, Patience, Pattern, Terms};
+use softib_transport::{AttributeMask, Attributes, State};
+use softib_wire::mad::sa::path_record;
+use softib_wire::{Lid, Service};
+
+use crate::{QueuePair, Result};
+
+pub type PathRecord = [u8; path_record::LEN];
+
+pub struct Received {
+    pub event: CmEvent,
+    /// Of a refusal.
+    pub details: Vec<u8>,
+    pub data: Vec<u8>,
+    /// For a request to a listener.
+    pub new_id: Option<Arc<dyn CmId>>,
+}
+
+pub trait CmChannel: Send + Sync {
+    fn handle(&self) -> u32;
+    /// Readable while [`CmChannel::next_event`] has something to say.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+    /// Never blocks.
+    fn next_event(&self) -> Result<Option<Received>>;
+    /// A `detailed` id gets the events that `rdma_cm` does not have, too.
+    fn create_id(
+        &self,
+        space: PortSpace,
+        service: Service,
+        detailed: bool,
+    ) -> Result<Arc<dyn CmId>>;
+    fn destroy(&self) -> Result<()>;
+}
+
+/// The calls that start something end in an event.
+pub trait CmId: Send + Sync {
+    /// What its events name it by.
+    fn handle(&self) -> u32;
+    fn set_option(&self, option: CmOption, value: u8) -> Result<()>;
+    fn post_event(&self, kind: CmEventKind, status: i32, argument: u64) -> Result<()>;
+
+    fn bind(&self, address: SocketAddress) -> Result<Ends>;
+    /// `pattern` and `lid` narrow what an id with an InfiniBand address gets.
+    fn listen(&self, backlog: u32, pattern: Pattern, lid: Lid) -> Result<Ends>;
+    fn resolve_address(&self, source: SocketAddress, destination: SocketAddress) -> Result<()>;
+    fn resolve_route(&self, timeout_ms: u32) -> Result<()>;
+    /// In place of resolving a route: a path, and perhaps an alternate one.
+    fn set_paths(&self, records: &[PathRecord]) -> Result<()>;
+
+    /// From now on the id takes the queue pair through its states.
+    fn manage(&self, queue_pair: &dyn QueuePair) -> Result<()>;
+    /// For a queue pair that it does not manage.
+    fn transition(&self, state: State) -> Result<(Attributes, AttributeMask)>;
+
+    fn connect(
+        &self,
+        terms: Terms,
+        patience: Patience,
+        peer_to_peer: bool,
+        data: &[u8],
+    ) -> Result<()>;
+    fn accept(&self, terms: Terms, data: &[u8]) -> Result<()>;
+    /// Answers a reply.
+    fn establish(&self, data: &[u8]) -> Result<()>;
+    fn reject(&self, reason: u16, details: &[u8], data: &[u8]) -> Result<()>;
+    /// Asks the peer to wait 4.096 µs times two to the power `timeout`.
+    fn delay(&self, timeout: u8, data: &[u8]) -> Result<()>;
+    /// Gives a request to the listener of another service.
+    fn hand_off(&self, service_id: u64) -> Result<()>;
+    /// Takes a packet on the queue pair for the peer's last message.
+    fn notice_traffic(&self) -> Result<()>;
+    /// Asks to, or agrees to. The queue pair enters the Error state.
+    fn disconnect(&self, data: &[u8]) -> Result<()>;
+
+    fn propose_alternate(&self, record: &PathRecord, data: &[u8]) -> Result<()>;
+    fn answer_alternate(&self, status: u8, details: &[u8], data: &[u8]) -> Result<()>;
+
+    /// `argument` names the membership, in its events too.
+    fn join(&self, group: SocketAddress, send_only: bool, argument: u64) -> Result<()>;
+    fn leave(&self, argument: u64) -> Result<()>;
+
+    /// Both count the events that were handed out for it. A request counts for its listener.
+    fn move_to(&self, channel: &dyn CmChannel) -> Result<u32>;
+    fn destroy(&self) -> Result<u32>;
+}

@@ -1,0 +1,140 @@
+//! Giving an established connection a new alternate path.
+
+use std::time::Instant;
+
+use softib_wire::mad::cm::{alternate, alternate_reply, alternate_status};
+use softib_wire::mad::{self, Mad};
+
+use super::messages::{self, IN_PROPOSAL, Thread, message};
+use super::receive::Place;
+use super::{Connection, Error, Happening, Id, Manager, Path, State, Way};
+
+fn reply(thread: Thread, status: u8, details: &[u8], data: &[u8]) -> Result<Mad, Error> {
+    use alternate_reply::*;
+    message(
+        ID,
+        thread,
+        &[(STATUS, status.into()), (DETAILS_LEN, details.len() as u64)],
+        &[(DETAILS, details), (DATA, data)],
+    )
+}
+
+impl Connection {
+    pub(super) fn proposal_to_answer(&self) -> Option<Thread> {
+        let is_theirs =
+            self.state == State::Established && self.proposed.is_some() && self.awaited.is_none();
+        self.last_proposal
+            .filter(|_| is_theirs)
+            .map(|transaction| Thread { transaction, ..self.thread() })
+    }
+}
+
+impl Manager {
+    pub fn propose_alternate(
+        &mut self,
+        id: Id,
+        path: Path,
+        data: &[u8],
+        now: Instant,
+    ) -> Result<(), Error> {
+        use alternate::*;
+        let transaction = self.random.draw().into();
+        let connection = self.require(id, &[State::Established])?;
+        if connection.proposed.is_some() {
+            return Err(Error::State(connection.state));
+        }
+        let values = [
+            (REMOTE_QPN, connection.theirs.queue_pair.get().into()),
+            (REMOTE_TIMEOUT, connection.patience.timeout.into()),
+        ];
+        let parts = [(PATH, &messages::encode_path(&path, IN_PROPOSAL)[..]), (DATA, data)];
+        let proposal = message(ID, Thread { transaction, ..connection.thread() }, &values, &parts)?;
+        connection.proposed = Some(path);
+        self.ask(id, proposal, now);
+        Ok(())
+    }
+
+    pub fn answer_alternate(
+        &mut self,
+        id: Id,
+        status: u8,
+        details: &[u8],
+        data: &[u8],
+    ) -> Result<(), Error> {
+        let connection = self.get(id);
+        let answer = reply(
+            connection.proposal_to_answer().ok_or(Error::State(connection.state))?,
+            status,
+            details,
+            data,
+        )?;
+        connection.alternate = connection
+            .proposed
+            .take()
+            .filter(|_| status == alternate_status::LOADED)
+            .or(connection.alternate);
+        self.answer(id, answer);
+        Ok(())
+    }
+
+    /// The queue pair has moved to the alternate path, and messages are to go that way too.
+    pub fn migrated(&mut self, id: Id) {
+        let connection = self.get(id);
+        if let Some(path) = connection.alternate.take() {
+            (connection.path, connection.way.address, connection.way.pkey_index) =
+                (path, path.address, path.pkey_index);
+        }
+    }
+
+    pub(super) fn receive_proposal(&mut self, way: Way, mad: &Mad, place: Place<'_>) {
+        let thread = Thread::of(mad);
+        let refuse = |this: &mut Self, status| {
+            this.packets.extend(reply(thread, status, &[], &[]).map(|mad| (way, mad)))
+        };
+        let Some(id) = self.addressee(way, mad) else {
+            return refuse(self, alternate_status::UNKNOWN_CONNECTION);
+        };
+        // It shows that the peer is connected, even if the message that said so was lost.
+        _ = self.notice_traffic(id);
+        let connection = self.get(id);
+        if connection.state != State::Established {
+            return;
+        }
+        if connection.last_proposal == Some(thread.transaction) {
+            return self.repeat_answer(id);
+        }
+        if connection.proposed.is_some() {
+            return refuse(self, alternate_status::REJECTED);
+        }
+        let path = messages::decode_path(
+            alternate::PATH.bytes(mad),
+            IN_PROPOSAL,
+            connection.path.pkey,
+            connection.path.mtu,
+        );
+        let Some(path) = place(path) else { return refuse(self, alternate_status::GID) };
+        (connection.proposed, connection.last_proposal, connection.answer) =
+            (Some(path), Some(thread.transaction), None);
+        self.tell(id, Happening::AlternateProposed, alternate::DATA.bytes(mad), &[]);
+    }
+
+    pub(super) fn receive_alternate_reply(&mut self, id: Id, mad: &Mad) {
+        use alternate_reply::*;
+        let connection = self.get(id);
+        let is_answered = |(asked, _): &(Box<Mad>, u8)| {
+            mad::attribute_of(&**asked) == alternate::ID
+                && Thread::of(asked).transaction == Thread::of(mad).transaction
+        };
+        if connection.awaited.as_ref().is_some_and(is_answered) {
+            let status = STATUS.get(mad) as u8;
+            connection.alternate = connection
+                .proposed
+                .take()
+                .filter(|_| status == alternate_status::LOADED)
+                .or(connection.alternate);
+            self.stop_asking(id);
+            let what = Happening::AlternateAnswered { status: Some(status) };
+            self.tell(id, what, DATA.bytes(mad), messages::details(mad, DETAILS, DETAILS_LEN));
+        }
+    }
+}
