@@ -49,7 +49,9 @@ impl Event {
     }
 
     fn settle(&self) {
-        self.counted.take().optional().map(|id| id.acknowledged.add(1, 0));
+        if let Some(id) = self.counted.take().optional() {
+            id.acknowledged.add(1, 0);
+        }
     }
 }
 

@@ -34,11 +34,9 @@ impl Id {
 
     /// For a change that the fabric has made.
     pub fn show_state(&self, state: State) {
-        self.c
-            .qp
-            .get()
-            .optional()
-            .map(|queue_pair| queue_pair.c.qp_base.state.store(state as u32, Relaxed));
+        if let Some(queue_pair) = self.c.qp.get().optional() {
+            queue_pair.c.qp_base.state.store(state as u32, Relaxed);
+        }
     }
 
     fn manage(&self, queue_pair: Object<QueuePair>) -> Result<()> {
@@ -140,18 +138,19 @@ fn ready_endpoint(
     object: Object<Id>,
     info: &rdma_addrinfo,
     domain: Object<Domain>,
-    setup: Option<&mut ibv_qp_init_attr>,
+    mut setup: Option<&mut ibv_qp_init_attr>,
 ) -> Result<()> {
     const TIMEOUT_MS: c_int = 2000;
     let (id, source) = (object.get()?, RawAddress(info.ai_src_addr.cast()));
-    let setup = setup.map(|setup| {
+    if let Some(setup) = &mut setup {
         setup.qp_type = info.ai_qp_type as u32;
-        setup
-    });
+    }
     if info.ai_flags & PASSIVE != 0 {
         lock(&id.state).template = setup.copied();
         id.bind(source)?;
-        domain.optional().map(|_| id.c.pd.set(domain));
+        if domain.optional().is_some() {
+            id.c.pd.set(domain);
+        }
         return Ok(());
     }
     id.resolve_address(source, RawAddress(info.ai_dst_addr.cast()))?;
