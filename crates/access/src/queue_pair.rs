@@ -4,12 +4,12 @@ use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use softib_provider::{Capacity, Posting, QueuePairSetup, QueueSize};
+use softib_provider::{Capacity, Port, Posting, QueuePairSetup, QueueSize};
 use softib_transport::{
     Access, Address, Atomic, AttributeMask as Mask, Attributes, RETRY_FOREVER, SendFlags,
     SendOpcode, SendWork, State,
 };
-use softib_wire::{Lid, Mtu, Psn, Qpn, Service};
+use softib_wire::{Gid, Lid, Mtu, Psn, Qpn, Service};
 
 use crate::{Buffer, CompletionQueue, Domain, Error, PostError, RemoteMemory, Result};
 
@@ -40,7 +40,9 @@ impl Default for QueuePairOptions {
 /// What the other end needs to know of a queue pair in order to connect to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Endpoint {
+    /// Zero on RoCE.
     lid: Lid,
+    gid: Gid,
     number: Qpn,
     first_psn: Psn,
     mtu: Mtu,
@@ -54,18 +56,20 @@ impl Endpoint {
     pub fn to_bytes(&self) -> Vec<u8> {
         let head = [Self::FORMAT, self.mtu as u8, self.read_depth];
         let (number, psn) = (self.number.get().to_be_bytes(), self.first_psn.get().to_be_bytes());
-        [&head[..], &self.lid.0.to_be_bytes(), &number[1..], &psn[1..]].concat()
+        [&head[..], &self.lid.0.to_be_bytes(), &number[1..], &psn[1..], &self.gid.0].concat()
     }
 
     /// Reads what [`Endpoint::to_bytes`] wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let malformed =
             || Error::invalid(format!("these {} bytes are not an endpoint", bytes.len()));
-        let &[Self::FORMAT, mtu, read_depth, l1, l0, n2, n1, n0, p2, p1, p0] = bytes else {
+        let &[Self::FORMAT, mtu, read_depth, l1, l0, n2, n1, n0, p2, p1, p0, ref gid @ ..] = bytes
+        else {
             return Err(malformed());
         };
         Ok(Self {
             lid: Lid(u16::from_be_bytes([l1, l0])),
+            gid: Gid(gid.try_into().map_err(|_| malformed())?),
             number: Qpn::new(u32::from_be_bytes([0, n2, n1, n0])),
             first_psn: Psn::new(u32::from_be_bytes([0, p2, p1, p0])),
             mtu: Mtu::from_code(mtu.into()).ok_or_else(malformed)?,
@@ -79,6 +83,7 @@ impl Endpoint {
 pub struct PreparedQueuePair {
     queue_pair: QueuePair,
     port: u8,
+    gid_index: u8,
     endpoint: Endpoint,
 }
 
@@ -91,7 +96,10 @@ impl Domain {
         options: &QueuePairOptions,
     ) -> Result<PreparedQueuePair> {
         let context = self.adapter().context();
-        let port = context.port(options.port).and_then(|port| port.info()).map_err(Error::new)?;
+        let describe = |port: Box<dyn Port>| Ok((port.info()?, port.gids()?));
+        let (port, gids) = context.port(options.port).and_then(describe).map_err(Error::new)?;
+        // On RoCE, the second is the main IP address.
+        let gid_index = u8::from(context.info().is_ethernet);
         let size = |depth| QueueSize { depth, segments: 1 };
         let setup = QueuePairSetup {
             service: Service::Rc,
@@ -124,12 +132,13 @@ impl Domain {
         queue_pair.modify(&placed, Mask::PORT | Mask::PKEY_INDEX | Mask::ACCESS_FLAGS)?;
         let endpoint = Endpoint {
             lid: port.lid,
+            gid: gids.get(usize::from(gid_index)).copied().unwrap_or_default(),
             number: queue_pair.number,
             first_psn: Psn::new(RandomState::new().hash_one(()) as u32),
             mtu: port.mtu,
             read_depth: context.limits().read_depth,
         };
-        Ok(PreparedQueuePair { queue_pair, port: options.port, endpoint })
+        Ok(PreparedQueuePair { queue_pair, port: options.port, gid_index, endpoint })
     }
 }
 
@@ -145,7 +154,15 @@ impl PreparedQueuePair {
         let own = &self.endpoint;
         let connected = Attributes {
             state: State::ReadyToReceive,
-            address: Address { lid: peer.lid, port: self.port, ..Address::default() },
+            address: Address {
+                lid: peer.lid,
+                port: self.port,
+                global: own.lid == Lid(0),
+                gid: peer.gid,
+                source_gid_index: self.gid_index,
+                hop_limit: 64,
+                ..Address::default()
+            },
             destination: peer.number,
             mtu: own.mtu.min(peer.mtu),
             receive_psn: peer.first_psn,

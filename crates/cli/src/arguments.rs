@@ -26,6 +26,9 @@ pub enum Action {
         fabric: FabricChoice,
         #[command(flatten)]
         shape: Shape,
+        /// Record every packet on the fabric in this pcap file
+        #[arg(long, value_name = "FILE")]
+        capture: Option<PathBuf>,
         #[command(flatten)]
         options: ProgramOptions,
         /// The program and its arguments
@@ -38,6 +41,9 @@ pub enum Action {
         fabric: FabricChoice,
         #[command(flatten)]
         shape: Shape,
+        /// Record every packet on the fabric in this pcap file
+        #[arg(long, value_name = "FILE")]
+        capture: Option<PathBuf>,
         /// How data moves, for every program on this fabric
         #[arg(long)]
         path: Option<DataPath>,
@@ -61,6 +67,16 @@ pub enum Action {
         fabric: FabricChoice,
         #[command(flatten)]
         options: ProgramOptions,
+    },
+    /// Record the packets of a running fabric for Wireshark, until interrupted
+    Capture {
+        #[command(flatten)]
+        fabric: FabricChoice,
+        /// Stop after this many packets
+        #[arg(long, short, value_name = "PACKETS")]
+        count: Option<usize>,
+        /// The pcap file to write [default: standard output]
+        file: Option<PathBuf>,
     },
     /// Draw the fabric, or a topology
     Graph {
@@ -117,6 +133,9 @@ pub struct Shape {
     /// The subnet manager [default: builtin]
     #[arg(long)]
     pub sm: Option<SubnetManager>,
+    /// In place of InfiniBand, a RoCEv2 adapter with this network interface's addresses. May be repeated
+    #[arg(long, value_name = "INTERFACE", conflicts_with_all = ["topology", "sm"])]
+    pub roce: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -49,7 +49,7 @@ pub fn spawn(folder: &Path, listener: OwnedFd, options: &Options) -> Result<()> 
 pub fn complaint(folder: &Path) -> Option<anyhow::Error> {
     let log = fs::read_to_string(folder.join(LOG_NAME)).ok()?;
     let line = log.lines().find(|line| !line.is_empty())?;
-    Some(anyhow!("the daemon failed: {}", line.trim_start_matches("softib: ")))
+    Some(anyhow!("the fabric cannot start: {}", line.trim_start_matches("softib: ")))
 }
 
 /// Asks for short time slices, with which the scheduler lets a waking daemon go before programs

@@ -2,12 +2,13 @@
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use softib_device::protocol::ReportLayout;
-use softib_fabric::Options;
 use softib_fabric::status::Layout;
+use softib_fabric::{Options, Roce};
 use softib_provider::Provider;
 use softib_provider::soft::{Connection, Soft};
 use softib_topology::{Topology, graph};
@@ -27,14 +28,20 @@ pub fn join(
         topology: shape.topology.as_deref().map(Topology::load).transpose()?.unwrap_or_default(),
         unmanaged: shape.sm == Some(SubnetManager::None),
         packets_only: path == Some(DataPath::Packet),
+        roce: Roce {
+            interfaces: shape.roce.clone(),
+            namespace: std::fs::metadata("/proc/self/ns/net").map_or(0, |found| found.ino()),
+        },
     };
-    let is_particular = shape.topology.is_some() || shape.sm.is_some() || path.is_some();
+    let is_particular =
+        shape.topology.is_some() || shape.sm.is_some() || path.is_some() || !shape.roce.is_empty();
     place.join(lifetime, &options, |connection| {
         if is_particular {
             let running = status::fetch::<Layout>(connection, &ReportLayout {})?.options;
             let differences = [
                 ("--topology", shape.topology.is_some() && running.topology != options.topology),
-                ("--sm", shape.sm.is_some() && running.unmanaged != options.unmanaged),
+                ("--roce", !shape.roce.is_empty() && running.roce != options.roce),
+("--sm", shape.sm.is_some() && running.unmanaged != options.unmanaged),
                 ("--path", path.is_some() && running.packets_only != options.packets_only),
             ];
             for (option, differs) in differences {

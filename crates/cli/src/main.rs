@@ -2,6 +2,7 @@
 
 mod arguments;
 mod bench;
+mod capture;
 mod daemon;
 mod environment;
 mod fabrics;
@@ -12,6 +13,7 @@ mod status;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
@@ -29,13 +31,15 @@ const NOT_FOUND: u8 = 127;
 fn run(
     place: Place,
     shape: &Shape,
+    capture: Option<&Path>,
     options: &ProgramOptions,
     command: &[OsString],
 ) -> Result<ExitCode> {
     let (program, arguments) = command.split_first().context("no program was named")?;
     let libraries = libraries::unpack(&place)?;
-    let (folder, _connection) = layout::join(&place, Lifetime::ThisProcess, shape, None)?;
+    let (folder, connection) = layout::join(&place, Lifetime::ThisProcess, shape, None)?;
     layout::check_node(&folder, options.node.as_deref())?;
+    capture::start_in(&connection, capture, Lifetime::ThisProcess)?;
     let error = Command::new(program)
         .args(arguments)
         .envs(environment::variables(&folder, &libraries, options))
@@ -46,16 +50,21 @@ fn run(
 
 fn act(action: Action, out: &mut impl Write) -> Result<ExitCode> {
     match action {
-        Action::Run { private, fabric, shape, options, command } => {
+        Action::Run { private, fabric, shape, capture, options, command } => {
             return run(
                 if private { Place::private() } else { fabric.place() },
                 &shape,
+                capture.as_deref(),
                 &options,
                 &command,
             );
         }
-        Action::Up { fabric, shape, path } => {
-            drop(layout::join(&fabric.place(), Lifetime::UntilDown, &shape, path)?)
+        Action::Up { fabric, shape, capture, path } => {
+            let (_, connection) = layout::join(&fabric.place(), Lifetime::UntilDown, &shape, path)?;
+            capture::start_in(&connection, capture.as_deref(), Lifetime::UntilDown)?;
+        }
+        Action::Capture { fabric, count, file } => {
+            capture::follow(&fabric.place(), file.as_deref(), count)?
         }
         Action::Graph { fabric, topology, format } => {
             layout::draw(&fabric.place(), topology, format, out)?

@@ -6,7 +6,7 @@ use std::io::{BufReader, Write};
 use anyhow::Result;
 use serde::de::DeserializeOwned;
 use softib_device::protocol::{Command, Report};
-use softib_fabric::status::Status;
+use softib_fabric::status::{Capture, Status};
 use softib_provider::soft::Connection;
 
 use crate::fabrics::Place;
@@ -48,6 +48,13 @@ pub fn show(place: &Place, json: bool, out: &mut impl Write) -> Result<()> {
         "{} messages went directly, {} packets through the daemon\n",
         status.direct_messages, status.engine_packets
     )?;
+    for Capture { packets, missed, failure } in &status.captures {
+        let failure = failure
+            .as_ref()
+            .map(|failure| format!(", and has stopped: {failure}"))
+            .unwrap_or_default();
+        writeln!(out, "A capture has {packets} packets and has missed {missed}{failure}\n")?;
+    }
     let ports = status.adapters.iter().flat_map(|adapter| {
         adapter.ports.iter().map(|port| {
             [

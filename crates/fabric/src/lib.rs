@@ -8,7 +8,9 @@
 #![deny(unsafe_code)]
 
 mod adapter;
+mod capture;
 mod connections;
+mod ethernet;
 mod management;
 mod manager;
 mod poller;
@@ -30,4 +32,14 @@ pub struct Options {
     pub unmanaged: bool,
     /// Grant no program the direct path.
     pub packets_only: bool,
+    /// In place of the topology, unless it names no interface.
+    pub roce: Roce,
+}
+
+/// One RoCE adapter for each of these network interfaces.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Roce {
+    pub interfaces: Vec<String>,
+    /// The inode of the network namespace, since two may have interfaces of one name.
+    pub namespace: u64,
 }

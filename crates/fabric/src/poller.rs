@@ -15,11 +15,25 @@ pub enum Source {
     Death,
     Doorbell,
     Stream,
+    /// A UDP socket.
+    Network,
+    /// Some network interface has changed.
+    Interfaces,
+    /// A capture's pipe has room, or no reader.
+    Capture,
 }
 
 impl Source {
-    const ALL: [Self; 5] =
-        [Self::Listener, Self::Socket, Self::Death, Self::Doorbell, Self::Stream];
+    const ALL: [Self; 8] = [
+        Self::Listener,
+        Self::Socket,
+        Self::Death,
+        Self::Doorbell,
+        Self::Stream,
+        Self::Network,
+        Self::Interfaces,
+        Self::Capture,
+    ];
 
     fn token(self, owner: u64) -> EventData {
         EventData::new_u64(owner << 8 | self as u64)
@@ -36,7 +50,7 @@ impl Poller {
     }
 
     pub fn watch(&self, descriptor: impl AsFd, source: Source, owner: u64) -> Result<()> {
-        let mut flags = EventFlags::IN;
+        let mut flags = if source == Source::Capture { EventFlags::OUT } else { EventFlags::IN };
         flags.set(EventFlags::ET, source == Source::Doorbell);
         epoll::add(&self.0, descriptor, source.token(owner), flags)
             .map_err(Error::during("watch a descriptor"))

@@ -10,6 +10,7 @@ use rustix::net::SocketFlags;
 use rustix::process::{Pid, PidfdFlags};
 use softib_device::protocol::{
     self, Attach, Command, Handle, Hello, Hold, Message, Report, ReportLayout, Shutdown,
+    StartCapture,
 };
 use softib_device::shared::Liveness;
 use softib_device::{Errno, Error, Result};
@@ -149,6 +150,9 @@ impl Daemon {
             Source::Listener => self.accept(),
             Source::Socket => self.serve(id),
             Source::Stream => self.adapters.serve_mad_port(Handle(id as u32)),
+            Source::Network => self.adapters.serve_network(id),
+            Source::Interfaces => self.adapters.follow_interfaces(),
+            Source::Capture => self.adapters.captures.flush(),
             Source::Doorbell => {
                 process.into_iter().for_each(|process| self.adapters.answer_doorbell(process))
             }
@@ -239,6 +243,7 @@ impl Daemon {
             |client: &Client| client.socket.is_none() && !(client.holds && client.death.is_some());
         if self.clients.get(&id).is_some_and(is_gone) {
             self.clients.remove(&id);
+            self.adapters.captures.end(id);
         }
     }
 
@@ -320,6 +325,12 @@ impl Daemon {
                 self.persistent = true
             }
             Hold::CODE => client.holds = true,
+            StartCapture::CODE => {
+                let owner = (!request.core::<StartCapture>(StartCapture::NAME)?.until_shutdown)
+                    .then_some(id);
+                let [sink] = request.take_descriptors()?;
+                self.adapters.start_capture(sink, owner)?;
+            }
             Shutdown::CODE => self.stopping = true,
             Report::CODE => reply = report(&self.adapters.status(self.persistent))?,
             ReportLayout::CODE => reply = report(&self.adapters.layout())?,

@@ -12,6 +12,7 @@ pub struct Status {
     pub persistent: bool,
     pub adapters: Vec<Adapter>,
     pub processes: Vec<Process>,
+    pub captures: Vec<Capture>,
     pub cm_ids: usize,
     /// Ends of connections, with those that are waiting out their time.
     pub connections: usize,
@@ -56,6 +57,10 @@ pub struct Counters {
     pub discards: u64,
     pub relay_errors: u64,
     pub link_downed: u64,
+    /// Datagrams from the network with a wrong CRC, or that are no packets.
+    pub receive_errors: u64,
+    pub congestion_marks: u64,
+    pub congestion_notifications: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -81,4 +86,13 @@ pub struct Layout {
     pub options: Options,
     /// By their positions in the topology.
     pub links_down: Vec<usize>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Capture {
+    pub packets: u64,
+    /// Those that were left out because its reader was too far behind.
+    pub missed: u64,
+    /// Why it has stopped, if it has.
+    pub failure: Option<String>,
 }

@@ -67,7 +67,8 @@ pub struct Address {
 }
 
 impl Address {
-    /// The route headers of a packet that goes here from a port with this LID and GID.
+    /// The route headers of a packet that goes here from a port with this LID and GID. A port
+    /// with no LID is on Ethernet.
     pub fn route_from(&self, lid: Lid, gid: Gid) -> Route {
         let global = self.global.then_some(GlobalRoute {
             source: gid,
@@ -75,13 +76,15 @@ impl Address {
             traffic_class: self.traffic_class,
             flow_label: self.flow_label,
             hop_limit: self.hop_limit,
+            over_udp: lid == Lid(0),
         });
         Route {
             source: lid,
-            destination: self.lid,
+            destination: if lid == Lid(0) { lid } else { self.lid },
             service_level: self.service_level & 0xf,
             global,
             path_bits: 0,
+            gid_index: 0,
         }
     }
 
@@ -94,6 +97,7 @@ impl Address {
             service_level: route.service_level,
             source_path_bits: route.path_bits,
             global: route.global.is_some(),
+            source_gid_index: route.gid_index,
             gid: global.source,
             flow_label: global.flow_label,
             hop_limit: if route.global.is_some() { u8::MAX } else { 0 },

@@ -46,6 +46,8 @@ pub(crate) struct Common {
     pub attributes: Attributes,
     /// Since the adapter last asked.
     pub has_migrated: bool,
+    /// Its packets cross a network that drops what it cannot hold.
+    pub is_lossy: bool,
 }
 
 impl Common {
@@ -71,7 +73,7 @@ impl QueuePair {
     pub fn new(number: Qpn, service: Service, port_mtu: Mtu) -> Self {
         let attributes = Attributes { mtu: port_mtu, ..Attributes::default() };
         Self {
-            common: Common { number, service, attributes, has_migrated: false },
+            common: Common { number, service, attributes, has_migrated: false, is_lossy: false },
             port_mtu,
             requester: Requester::default(),
             responder: Responder::default(),
@@ -88,6 +90,27 @@ impl QueuePair {
 
     pub fn port(&self) -> u8 {
         self.common.attributes.port
+    }
+
+    /// Says that its packets cross a network that drops what it cannot hold, so that it sends no
+    /// more than that has shown itself to carry. A reset undoes it.
+    pub fn set_lossy(&mut self, is_lossy: bool) {
+        self.common.is_lossy = is_lossy;
+    }
+
+    pub fn is_lossy(&self) -> bool {
+        self.common.is_lossy
+    }
+
+    /// For a congestion notification.
+    pub fn slow_down(&mut self) {
+        self.requester.slow_down();
+    }
+
+    /// The other end of a connection, or `None` for datagrams.
+    pub fn peer(&self) -> Option<(&Address, Qpn)> {
+        let attributes = &self.common.attributes;
+        (self.service() != Service::Ud).then_some((&attributes.address, attributes.destination))
     }
 
     /// Whether packets that come in by this port may be for it.

@@ -71,8 +71,13 @@ impl Gid {
         Guid(u128::from_be_bytes(self.0) as u64)
     }
 
+    /// What it stands for on RoCE.
+    pub fn ip(self) -> IpAddr {
+        Ipv6Addr::from(self.0).to_canonical()
+    }
+
     pub fn is_multicast(self) -> bool {
-        self.0[0] == 0xff
+        self.ip().is_multicast()
     }
 }
 

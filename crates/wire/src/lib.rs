@@ -6,8 +6,10 @@
 
 mod ids;
 pub mod mad;
+pub mod native;
 mod opcode;
 mod packet;
+pub mod roce;
 mod route;
 mod syndrome;
 

@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use softib_provider::{DeviceInfo, Errno, Error, PortInfo, Provider, Result};
 use softib_wire::Gid;
 
@@ -36,6 +37,23 @@ fn rate(port: &PortInfo) -> String {
     )
 }
 
+/// The network interface that has the adapter's addresses.
+fn interface_of(device: &DeviceInfo) -> Result<String> {
+    if !device.is_ethernet {
+        return Ok("lo".into());
+    }
+    let index = provider().port(device.guid, 1)?.info()?.interface;
+    let socket = rustix::net::socket_with(
+        AddressFamily::INET,
+        SocketType::DGRAM,
+        SocketFlags::CLOEXEC,
+        None,
+    );
+    Ok(socket
+        .and_then(|socket| rustix::net::netdevice::index_to_name(socket, index))
+        .unwrap_or_else(|_| "unknown".into()))
+}
+
 fn port_files(device: &DeviceInfo, number: u8) -> Result<Files> {
     let port = provider().port(device.guid, number)?;
     let info = port.info()?;
@@ -52,7 +70,7 @@ fn port_files(device: &DeviceInfo, number: u8) -> Result<Files> {
             ),
         ),
         ("rate", rate(&info)),
-        ("link_layer", "InfiniBand".into()),
+        ("link_layer", if device.is_ethernet { "Ethernet" } else { "InfiniBand" }.into()),
         ("lid", format!("{:#x}", info.lid.0)),
         ("lid_mask_count", info.lmc.to_string()),
         ("sm_lid", format!("{:#x}", info.sm_lid.0)),
@@ -66,12 +84,16 @@ fn port_files(device: &DeviceInfo, number: u8) -> Result<Files> {
             .enumerate()
             .map(|(index, pkey)| (format!("pkeys/{index}"), format!("{:#06x}", pkey.0))),
     );
-    files.extend(
-        port.gids()?
-            .iter()
-            .enumerate()
-            .map(|(index, Gid(gid))| (format!("gids/{index}"), grouped(gid))),
-    );
+    let interface = interface_of(device)?;
+    for (index, gid) in port.gids()?.into_iter().enumerate() {
+        files.push((format!("gids/{index}"), grouped(&gid.0)));
+        if device.is_ethernet && gid != Gid::default() {
+            files.extend([
+                (format!("gid_attrs/types/{index}"), "RoCE v2".into()),
+                (format!("gid_attrs/ndevs/{index}"), interface.clone()),
+            ]);
+        }
+    }
     Ok(files)
 }
 
@@ -84,10 +106,9 @@ fn adapter_files(device: &DeviceInfo) -> Result<Files> {
         ("hca_type", "softib".into()),
         ("hw_rev", "0".into()),
         ("device/numa_node", "-1".into()),
-        // The interface that has its addresses.
-        ("device/net/lo/dev_port", "0".into()),
     ];
     let mut files: Files = files.map(|(name, contents)| (name.into(), contents)).into();
+    files.push((format!("device/net/{}/dev_port", interface_of(device)?), "0".into()));
     for number in 1..=device.ports {
         files.extend(
             port_files(device, number)?

@@ -151,6 +151,7 @@ c_structs! {
         _padding: u16,
     }
 
+    #[derive(Clone, Copy)]
     struct ibv_gid_entry { gid: RawGid, gid_index: u32, port_num: u32, gid_type: u32, ndev_ifindex: u32 }
 
     struct ibv_async_event { element: usize, event_type: u32 }

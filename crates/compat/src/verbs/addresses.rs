@@ -76,7 +76,12 @@ fn reply_address(
     }
     let route = GlobalRoute::parse(given(header)?);
     // The answer to a group's datagram comes from the port's own GID.
-    let is_ours = |gid: &Gid| *gid == route.destination || route.destination.is_multicast();
+    let is_ours = |gid: &Gid| {
+        *gid == route.destination
+            || (route.destination.is_multicast()
+                && *gid != Gid::default()
+                && gid.ip().is_ipv4() == route.source.ip().is_ipv4())
+    };
     let index = context.inner.port(port)?.gids()?.iter().position(is_ours);
     Ok(Address {
         global: true,

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 
 use softib_provider::{Errno, Error, Result};
 
-use softib_wire::Mtu;
+use softib_wire::{Gid, Mtu};
 
 use super::abi::{RawGid, ibv_device_attr, ibv_device_attr_ex, ibv_gid_entry, ibv_port_attr};
 use super::devices::Context;
@@ -20,14 +20,16 @@ const SYSTEM_IMAGE_GUID: u32 = 1 << 11;
 const RNR_NAK_GENERATION: u32 = 1 << 12;
 const CAPABILITIES: u32 = BAD_PKEY_COUNTER
     | BAD_QKEY_COUNTER
-    | PATH_MIGRATION
     | CURRENT_STATE_IN_MODIFY
     | SYSTEM_IMAGE_GUID
     | RNR_NAK_GENERATION;
 
 const ATOMIC_WITHIN_ADAPTER: u32 = 1;
 const LINK_LAYER_INFINIBAND: u8 = 1;
+const LINK_LAYER_ETHERNET: u8 = 2;
+const GLOBAL_ROUTE_REQUIRED: u8 = 1;
 const GID_TYPE_INFINIBAND: u32 = 0;
+const GID_TYPE_ROCE_V2: u32 = 2;
 
 fn device_attributes(context: &Context) -> ibv_device_attr {
     let (info, limits) = (context.inner.info(), context.inner.limits());
@@ -43,7 +45,7 @@ fn device_attributes(context: &Context) -> ibv_device_attr {
         hw_ver: 0,
         max_qp: limits.queue_pairs,
         max_qp_wr: limits.queue.depth,
-        device_cap_flags: CAPABILITIES,
+        device_cap_flags: CAPABILITIES | if info.is_ethernet { 0 } else { PATH_MIGRATION },
         max_sge: limits.queue.segments,
         max_sge_rd: limits.queue.segments,
         max_cq: limits.completion_queues,
@@ -102,8 +104,8 @@ fn port_attributes(context: &Context, number: u8) -> Result<PortAttributes> {
         active_width: port.width,
         active_speed: port.speed.min(NDR) as u8,
         phys_state: port.physical_state,
-        link_layer: LINK_LAYER_INFINIBAND,
-        flags: 0,
+        link_layer: if info.is_ethernet { LINK_LAYER_ETHERNET } else { LINK_LAYER_INFINIBAND },
+        flags: if info.is_ethernet { GLOBAL_ROUTE_REQUIRED } else { 0 },
         port_cap_flags2: port.capabilities_2,
         _padding: 0,
     };
@@ -117,15 +119,31 @@ fn entry_at<T: Copy>(table: &[T], index: u32) -> Result<T> {
         .ok_or_else(|| Error::invalid(format!("the port's table has no entry {index}")))
 }
 
-fn gid_entry(context: &Context, port: u32, index: u32) -> Result<ibv_gid_entry> {
-    let gid = entry_at(&context.inner.port(port.try_into().unwrap_or(0))?.gids()?, index)?;
-    Ok(ibv_gid_entry {
+/// With a GID of zero where the table has none.
+fn gid_entries(context: &Context, number: u32) -> Result<Vec<ibv_gid_entry>> {
+    let (port, is_ethernet) =
+        (context.inner.port(number.try_into().unwrap_or(0))?, context.inner.info().is_ethernet);
+    let (gid_type, ndev_ifindex) = if is_ethernet {
+        (GID_TYPE_ROCE_V2, port.info()?.interface)
+    } else {
+        (GID_TYPE_INFINIBAND, 0)
+    };
+    let entry = |(gid, gid_index): (Gid, u32)| ibv_gid_entry {
         gid: RawGid(gid.0),
-        gid_index: index,
-        port_num: port,
-        gid_type: GID_TYPE_INFINIBAND,
-        ndev_ifindex: 0,
-    })
+        gid_index,
+        port_num: number,
+        gid_type,
+        ndev_ifindex,
+    };
+    Ok(port.gids()?.into_iter().zip(0..).map(entry).collect())
+}
+
+fn gid_entry(context: &Context, port: u32, index: u32) -> Result<ibv_gid_entry> {
+    entry_at(&gid_entries(context, port)?, index)
+}
+
+fn is_in_use(entry: &ibv_gid_entry) -> bool {
+    entry.gid.0 != [0; _]
 }
 
 fn check_gid_query(flags: u32, entry_size: usize) -> Result<()> {
@@ -168,7 +186,9 @@ entry! {
     }
 
     control fn ibv_query_gid_type(context: Object<Context>, port: u8, index: u32, into: Out<u32>) -> Value {
-        given(into)?.write(gid_entry(context.get()?, port.into(), index)?.gid_type);
+        // This call has one value for InfiniBand and the first RoCE, and the next for RoCEv2.
+        let entry = gid_entry(context.get()?, port.into(), index)?;
+        given(into)?.write((is_in_use(&entry) && entry.gid_type == GID_TYPE_ROCE_V2).into());
         Ok(Value(0))
     }
 
@@ -181,7 +201,8 @@ entry! {
         size: usize,
     ) -> Code {
         check_gid_query(flags, size)?;
-        into.store(0, size, &gid_entry(context.get()?, port, index)?).map(|()| Code(0))
+        let entry = Some(gid_entry(context.get()?, port, index)?).filter(is_in_use);
+        into.store(0, size, &entry.ok_or(Error::new(Errno::NODATA, "the entry is empty"))?).map(|()| Code(0))
     }
 
     control fn _ibv_query_gid_table(
@@ -195,11 +216,11 @@ entry! {
         let (context, mut count) = (context.get()?, 0);
         let info = context.inner.info();
         for port in 1..=info.ports {
-            for index in 0..info.gid_table_len {
+            for entry in gid_entries(context, port.into())?.into_iter().filter(is_in_use) {
                 if count == room {
                     return Err(Error::invalid("the table has more entries than there is room for"));
                 }
-                into.store(count, size, &gid_entry(context, port.into(), index.into())?)?;
+                into.store(count, size, &entry)?;
                 count += 1;
             }
         }

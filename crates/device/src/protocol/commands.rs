@@ -40,6 +40,7 @@ commands! {
     28 CancelMad -> ();
     29 PublishController -> Handle;
     30 ReportLayout -> ();
+    31 StartCapture -> ();
 }
 
 /// The daemon's name for an object. It is unique in the fabric and is checked on every use.
@@ -106,6 +107,9 @@ records! {
     struct ReportLayout {}
 
     struct Shutdown {}
+    /// The descriptor is a file or a pipe, which gets every packet for as long as the caller is
+    /// there, or else until the fabric ends.
+    struct StartCapture { until_shutdown: bool }
 
     /// Makes the caller a process that can own objects. Its descriptor is `/proc/self/mem`. The
     /// trailer may name a host, whose adapters are then the only ones that it sees.
@@ -128,7 +132,8 @@ records! {
         gid_table_len: u16,
         pkey_table_len: u16,
         ports: u8,
-        padding: [u8; 7],
+        is_ethernet: bool,
+        padding: [u8; 6],
     }
 
     struct QueryPort { device: Guid, port: u8, padding: [u8; 7] }
@@ -154,7 +159,9 @@ records! {
         lmc: u8,
         sm_service_level: u8,
         subnet_timeout: u8,
-        padding: [u8; 6],
+        padding: [u8; 2],
+        /// The index of the network interface of an Ethernet port, and otherwise zero.
+        interface: u32,
     }
 
     /// For both, the reply's trailer is the whole table.

@@ -4,7 +4,7 @@
 //! InfiniBand connection manager: any service id, and all of the private data. A command's trailer
 //! is its private data, after `details_len` bytes of additional information where it has that.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use softib_transport::cm::{Path, Patience, Pattern, Terms};
 use softib_transport::{AttributeMask, Attributes, State};
@@ -102,7 +102,7 @@ impl SocketAddress {
 
     /// A GID reads as an IPv6 address.
     pub fn ip(&self) -> IpAddr {
-        Ipv6Addr::from(self.host.0).to_canonical()
+        self.host.ip()
     }
 
     pub fn is_wildcard(&self) -> bool {

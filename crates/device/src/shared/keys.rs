@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{FallocateFlags, Mode, OFlags};
 use softib_transport::{Access, Segment};
 
 use super::Window;
@@ -168,6 +168,24 @@ impl KeyTable {
         assert!(self.writable);
         if let Ok(slot) = self.slot(key) {
             slot.stamp.store(0, SeqCst);
+        }
+    }
+
+    /// Gives back the memory of a withdrawn key's page of the table, if no other key is on it.
+    pub fn trim(&self, key: u32) {
+        let page = rustix::param::page_size() as u32;
+        let slots = page / size_of::<Slot>() as u32;
+        let first = (key >> 8) / slots * slots;
+        let is_free =
+            |slot: u32| self.slot(slot << 8).is_ok_and(|slot| slot.stamp.load(Relaxed) == 0);
+        if first > 0 && (first..first + slots).all(is_free) {
+            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = rustix::fs::fallocate(
+                self.window.file(),
+                flags,
+                u64::from(first / slots * page),
+                page.into(),
+            );
         }
     }
 

@@ -50,7 +50,7 @@ impl Adapters {
             }
             QueryPort::CODE => Message::reply(&self.queried_port(decode(request)?)?.summary()),
             QueryGids::CODE => {
-                done().with_trailer(&[self.queried_port(decode::<QueryGids>(request)?.port)?.gid()])
+                done().with_trailer(&self.queried_port(decode::<QueryGids>(request)?.port)?.gids())
             }
             QueryPkeys::CODE => {
                 done().with_trailer(self.queried_port(decode::<QueryPkeys>(request)?.port)?.pkeys())

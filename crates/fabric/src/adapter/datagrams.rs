@@ -12,7 +12,7 @@ use softib_wire::{Gid, Headers, Packet, Qpn, Route, Service};
 
 use super::Adapters;
 use super::registry::Kind;
-use crate::subnet::{Load, NodeId, Path, PortId};
+use crate::subnet::{Load, Loss, NodeId, Path, PortId};
 
 pub const PARKED_RETRY: Duration = Duration::from_micros(50);
 /// A poster that keeps a queue's gate shut for longer is taken to be stopped. Going round it costs
@@ -109,25 +109,43 @@ impl Adapters {
         now: Instant,
     ) {
         let traffic = Traffic { packets: 1, bytes: packet.encoded_len() as u64 };
-        let reached =
-            self.subnet.flood(from, &route, Load::data(&route, packet.payload.len()), traffic);
+        let reached = if self.subnet.is_ethernet() {
+            let trace = self.subnet.trace_data(from, &route, packet.payload.len());
+            self.travel(&trace, route, packet);
+            let is_sent = trace.end == Err(Loss::Outbound(from));
+            self.subnet
+                .adapters()
+                .iter()
+                .filter(|_| is_sent)
+                .map(|adapter| adapter.port(1))
+                .collect()
+        } else {
+            self.captures.record(&route, packet);
+            self.subnet.flood(from, &route, Load::data(&route, packet.payload.len()), traffic)
+        };
+        reached.into_iter().for_each(|to| self.offer_to_group(Path { to, route }, packet, now));
+    }
+
+    pub(super) fn offer_to_group(
+        &mut self,
+        path @ Path { to, route }: Path,
+        packet: &Packet<'_>,
+        now: Instant,
+    ) {
         let Some(global) = route.global.filter(|_| packet.headers.destination == Qpn::MULTICAST)
         else {
             return;
         };
-        for to in reached {
-            let attached =
-                self.attachments.get(&to.node).and_then(|groups| groups.get(&global.destination));
-            let targets: Vec<_> = attached
-                .into_iter()
-                .flatten()
-                .copied()
-                .filter(|target| self.queue_pairs[target].port() == to)
-                .collect();
-            targets
-                .into_iter()
-                .for_each(|target| self.offer_datagram(target, Path { to, route }, packet, now));
-        }
+
+        let attached =
+            self.attachments.get(&to.node).and_then(|groups| groups.get(&global.destination));
+        let targets: Vec<_> = attached
+            .into_iter()
+            .flatten()
+            .copied()
+            .filter(|target| self.queue_pairs[target].port() == to)
+            .collect();
+        targets.into_iter().for_each(|target| self.offer_datagram(target, path, packet, now));
     }
 
     pub(super) fn attach_multicast(
@@ -140,7 +158,7 @@ impl Adapters {
         if self.queue_pairs[&handle].transport.service() != Service::Ud {
             return Err(Error::invalid("only a UD queue pair can be in a multicast group"));
         }
-        if !gid.is_multicast() || !lid.is_multicast() {
+        if !gid.is_multicast() || !(lid.is_multicast() || self.subnet.is_ethernet()) {
             return Err(Error::invalid(format!(
                 "GID {gid} with LID {:#x} is not a multicast address",
                 lid.0
@@ -159,6 +177,7 @@ impl Adapters {
                         "the adapter has too many groups, or the group too many members",
                     ));
                 }
+                self.ethernet.join(adapter.port(1), gid)?;
                 groups.entry(gid).or_default().push(handle);
                 self.queue_pair_mut(handle).datagrams.groups += 1;
             }
@@ -180,6 +199,9 @@ impl Adapters {
             if is_meant(gid) {
                 queue_pair.datagrams.groups -=
                     members.extract_if(.., |member| *member == handle).count() as u32;
+            }
+            if members.is_empty() {
+                self.ethernet.leave(queue_pair.home.adapter.port(1), gid);
             }
             !members.is_empty()
         });

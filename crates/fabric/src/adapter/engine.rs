@@ -1,7 +1,8 @@
 //! The packet engine: runs queue pairs in turn and carries their packets.
 //!
 //! A packet is delivered as soon as it is made, and is answered before its sender makes another.
-//! So requests take effect one after the other, just as on the direct path.
+//! So requests take effect one after the other, just as on the direct path. Only packets for other
+//! hosts are gathered, and answered when the network has carried them.
 
 use std::time::Instant;
 
@@ -9,12 +10,12 @@ use softib_device::protocol::Handle;
 use softib_device::shared::EventKind;
 use softib_transport::{Address, Dropped, Outgoing, State, Traffic};
 use softib_wire::mad::sm::trap;
-use softib_wire::{Headers, Opcode, Packet, Qpn, Service};
+use softib_wire::{Headers, Opcode, Packet, Qpn, Route, Service};
 
 use super::Adapters;
 use super::datagrams::{PARKED_RETRY, Parked};
 use crate::management::Arrival;
-use crate::subnet::{Load, Path};
+use crate::subnet::{Loss, Path, Trace};
 
 /// The packets that one queue pair may send in a turn, and all of them between looks for commands.
 const TURN: u32 = 64;
@@ -44,7 +45,9 @@ impl Adapters {
         let datagrams = &queue_pair.datagrams;
         let parked = (datagrams.parked.is_some() || !datagrams.waiting.is_empty())
             .then(|| now + PARKED_RETRY);
-        let deadlines = [queue_pair.transport.deadline(), queue_pair.path.deadline(), parked];
+        // One that is held up gets its turn when there is room, and not before.
+        let timeout = queue_pair.transport.deadline().filter(|_| !self.ethernet.is_holding(handle));
+        let deadlines = [timeout, queue_pair.path.deadline(), parked];
         self.schedule.set_timer(handle, deadlines.into_iter().flatten().min());
         TURN - budget
     }
@@ -70,6 +73,9 @@ impl Adapters {
     /// Returns whether all have been sent. If not, the queue pair gets another turn.
     fn send_responses(&mut self, handle: Handle, now: Instant, budget: &mut u32) -> bool {
         while self.queue_pairs.get(&handle).is_some_and(|found| found.transport.has_responses()) {
+            if self.ethernet.holds_up(handle) {
+                return false;
+            }
             if *budget == 0 {
                 self.schedule.enqueue(handle);
                 return false;
@@ -93,7 +99,7 @@ impl Adapters {
 
     fn send_requests(&mut self, handle: Handle, now: Instant, budget: &mut u32) {
         let mut buffer = std::mem::take(&mut self.buffers[0]);
-        while self.unpark(handle, now) {
+        while self.unpark(handle, now) && !self.ethernet.holds_up(handle) {
             let awaited = self.queue_pairs[&handle].awaited;
             if !awaited.is_none_or(|target| self.send_responses(target, now, budget))
                 || *budget == 0
@@ -144,18 +150,30 @@ impl Adapters {
         let from = self.queue_pairs[&sender].port();
         let route = self.subnet.route(from, address);
         self.engine_packets += 1;
-        if route.destination.is_multicast() && packet.headers.opcode.service() == Service::Ud {
+        if route.is_multicast() && packet.headers.opcode.service() == Service::Ud {
             self.multicast(from, route, packet, now);
             return None;
         }
-        let trace =
-            self.subnet.trace(from, route.destination, Load::data(&route, packet.payload.len()));
+        self.travel(&self.subnet.trace_data(from, &route, packet.payload.len()), route, packet)
+    }
+
+    /// Every packet that a port sends comes by here, but for multicast on InfiniBand.
+    pub(super) fn travel(
+        &mut self,
+        trace: &Trace,
+        route: Route,
+        packet: &Packet<'_>,
+    ) -> Option<Path> {
         self.subnet.count(
-            &trace,
+            trace,
             &route,
             Traffic { packets: 1, bytes: packet.encoded_len() as u64 },
         );
-        self.subnet.arrival(&trace, route)
+        self.captures.record(&route, packet);
+        if let (Err(Loss::Outbound(_)), Some(global)) = (trace.end, route.global) {
+            self.ethernet.send(global, packet.encoded_len(), |out| packet.encode(out));
+        }
+        self.subnet.arrival(trace, route)
     }
 
     fn target(&self, path: &Path, headers: &Headers) -> Option<Handle> {
@@ -196,6 +214,9 @@ impl Adapters {
         now: Instant,
     ) {
         let headers = &packet.headers;
+        if self.subnet.is_ethernet() && !self.queue_pairs[&target].accepts_from(&path.route) {
+            return;
+        }
         let outcome = self.step(target, |transport, host| {
             transport.follow_path(path.to.number, &path.route, headers, host)?;
             let is_response = headers.opcode.operation().is_response();

@@ -14,7 +14,7 @@ use softib_wire::{Mtu, Qpn, Service};
 use super::Adapters;
 use super::processes::duplicate;
 use super::registry::Kind;
-use crate::subnet::{Load, Path, PortId, Trace};
+use crate::subnet::{Path, PortId, Trace};
 
 /// The most destinations that one datagram queue pair reaches directly.
 const MAX_LINKS: usize = 1024;
@@ -50,8 +50,7 @@ impl Adapters {
 
     fn leg(&self, from: PortId, address: &Address, mtu: Mtu) -> Option<Leg> {
         let route = self.subnet.route(from, address);
-        let trace =
-            self.subnet.trace(from, route.destination, Load::data(&route, mtu.bytes() as usize));
+        let trace = self.subnet.trace_data(from, &route, mtu.bytes() as usize);
         Some(Leg { path: self.subnet.arrival(&trace, route)?, trace })
     }
 
@@ -84,6 +83,8 @@ impl Adapters {
         );
         let queues = [sender.send_completions, target.receive_completions];
         let clear = agreed
+            && self.captures.is_empty()
+            && (!self.subnet.is_ethernet() || target.accepts_from(&out.path.route))
             && service == target.transport.service()
             && out.path.to == target.port()
             && ours.migration.is_settled_with(theirs.migration)

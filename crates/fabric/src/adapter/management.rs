@@ -12,7 +12,7 @@ use softib_wire::{Packet, Qpn};
 use super::Adapters;
 use super::registry::Kind;
 use crate::management::agents::{Delivery, Owner, Parcel};
-use crate::management::{self, Arrival};
+use crate::management::{self, Arrival, Journey};
 use crate::subnet::PortId;
 
 /// The packets and messages that are handled between looks for commands.
@@ -45,16 +45,19 @@ impl Adapters {
     }
 
     fn carry_parcel(&mut self, parcel: Parcel, now: Instant) {
-        match management::carry(&mut self.subnet, parcel) {
-            Some(arrival) if arrival.headers.destination <= Qpn::GENERAL => {
-                self.receive_mad(arrival, now)
-            }
-            Some(Arrival { path, headers, mad, .. }) => {
-                if let Some(target) = self.queue_pair_at(path.to, headers.destination) {
-                    self.offer_datagram(target, path, &Packet { headers, payload: &mad }, now);
-                }
-            }
-            None => {}
+        let Some(Journey { route, headers, mad, trace }) =
+            management::dispatch(&self.subnet, parcel)
+        else {
+            return;
+        };
+        let packet = Packet { headers, payload: &mad };
+        let (Some(path), Ok(entry)) = (self.travel(&trace, route, &packet), trace.end) else {
+            return;
+        };
+        if headers.destination <= Qpn::GENERAL {
+            self.receive_mad(Arrival { path, entry: entry.number, headers, mad }, now);
+        } else if let Some(target) = self.queue_pair_at(path.to, headers.destination) {
+            self.offer_datagram(target, path, &packet, now);
         }
     }
 
@@ -88,7 +91,7 @@ impl Adapters {
         }
     }
 
-    fn withdraw_outdated_links(&mut self) {
+    pub(super) fn withdraw_outdated_links(&mut self) {
         if std::mem::take(&mut self.subnet.news.courses_changed) {
             let links: Vec<_> = self.links.keys().copied().collect();
             links.into_iter().for_each(|link| _ = self.withdraw(link));
@@ -111,7 +114,9 @@ impl Adapters {
             (!matches!(event, PortEvent::Active | PortEvent::Pkeys)).then_some(port)
         };
         let upset: FxHashSet<_> = events.iter().filter_map(is_upset).collect();
-        self.connections.lose_memberships(|port| upset.contains(&port));
+        if !self.subnet.is_ethernet() {
+            self.connections.lose_memberships(|port| upset.contains(&port));
+        }
         self.raise_port_events(events);
     }
 

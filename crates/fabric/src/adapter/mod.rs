@@ -10,6 +10,7 @@ mod host;
 mod links;
 mod mad_ports;
 mod management;
+mod network;
 mod path;
 mod processes;
 mod queue_pairs;
@@ -25,6 +26,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use softib_device::Result;
 use softib_device::protocol::{Handle, MAX_MESSAGE_LEN};
 use softib_device::shared::KeyTable;
+use softib_transport::Random;
 use softib_wire::Qpn;
 
 use self::completions::{Channel, CompletionQueue};
@@ -38,7 +40,9 @@ use self::regions::Regions;
 use self::registry::Registry;
 use self::schedule::Schedule;
 use crate::Options;
+use crate::capture::Captures;
 use crate::connections::Connections;
+use crate::ethernet::Ethernet;
 use crate::management::Management;
 use crate::manager::Manager;
 use crate::poller::Poller;
@@ -55,6 +59,9 @@ pub struct Adapters {
     management: Management,
     manager: Option<Manager>,
     connections: Connections,
+    ethernet: Ethernet,
+    pub captures: Captures,
+    random: Random,
     mad_ports: Table<MadPort>,
     attachments: Attachments,
     registry: Registry,
@@ -82,14 +89,21 @@ pub struct Adapters {
 
 impl Adapters {
     pub fn new(options: Options, poller: Rc<Poller>) -> Result<Self> {
-        let (mut subnet, mut management) = (Subnet::new(options.topology), Management::default());
-        let manager = (!options.unmanaged)
+        let mut ethernet = Ethernet::new(options.roce, poller.clone())?;
+        let (mut subnet, mut management) =
+            (Subnet::new(ethernet.topology().unwrap_or(options.topology)), Management::default());
+        ethernet.follow_interfaces(&mut subnet)?;
+        let manager = (!options.unmanaged && !subnet.is_ethernet())
             .then(|| Manager::start(&mut subnet, &mut management.agents))
             .transpose()?;
         // Nobody was there to see the fabric come up.
         subnet.news = Default::default();
         Ok(Self {
             packets_only: options.packets_only,
+            regions: Regions::new(subnet.is_ethernet())?,
+            captures: Captures::new(subnet.is_ethernet(), poller.clone()),
+            ethernet,
+            random: Random::default(),
             poller,
             subnet,
             management,
@@ -100,7 +114,6 @@ impl Adapters {
             registry: Registry::default(),
             processes: Table::default(),
             contexts: Table::default(),
-            regions: Regions::new()?,
             channels: Table::default(),
             completion_queues: Table::default(),
             receive_queues: Table::default(),
@@ -119,7 +132,10 @@ impl Adapters {
     }
 
     /// When [`Adapters::work`] next has something to do.
-    pub fn deadline(&self, now: Instant) -> Option<Instant> {
+    pub fn deadline(&mut self, now: Instant) -> Option<Instant> {
+        if self.ethernet.is_worth_spinning(now) {
+            return Some(now);
+        }
         [self.schedule.deadline(now), self.management_deadline(now), self.connections.deadline(now)]
             .into_iter()
             .flatten()
@@ -130,6 +146,8 @@ impl Adapters {
         self.run_engine();
         self.with_connections(Connections::work);
         self.manage(Instant::now());
+        self.flush_network();
+        self.captures.flush();
     }
 
     pub fn keys(&self) -> &KeyTable {

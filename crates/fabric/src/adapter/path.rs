@@ -52,6 +52,7 @@ impl Adapters {
         let queue_pair = &self.queue_pairs[&handle];
         let owner = &self.processes[&queue_pair.home.process];
         queue_pair.transport.state() == State::ReadyToSend
+            && !queue_pair.transport.is_lossy()
             && owner.alive
             && !owner.packets_only
             && !self.wanted.contains(&handle)

@@ -11,12 +11,13 @@ use softib_device::protocol::{
 use softib_device::shared::{self, Allocation, Claimant, SegmentList, SendQueue};
 use softib_device::{Error, Result, limits};
 use softib_transport::{Address, AttributeMask, Attributes, State};
-use softib_wire::Qpn;
+use softib_wire::{Qpn, Route};
 
 use super::Adapters;
 use super::datagrams::DatagramState;
 use super::path::PathState;
 use super::registry::{Home, Kind};
+use crate::ethernet::source_towards;
 use crate::subnet::{NodeId, PORT_MTU, PortId};
 
 /// Lower numbers are for management.
@@ -50,6 +51,8 @@ pub struct QueuePair {
     pub awaited: Option<Handle>,
     pub datagrams: DatagramState,
     pub last_receive_reported: bool,
+    /// When its peer may next be told of congestion.
+    pub next_notification: Instant,
     bell: u32,
     _space: Allocation,
 }
@@ -57,6 +60,13 @@ pub struct QueuePair {
 impl QueuePair {
     pub fn port(&self) -> PortId {
         PortId { node: self.home.adapter, number: self.transport.port() }
+    }
+
+    /// On Ethernet, a connection takes packets from its peer's address alone.
+    pub fn accepts_from(&self, route: &Route) -> bool {
+        self.transport
+            .peer()
+            .is_none_or(|(peer, _)| route.global.is_some_and(|global| global.source == peer.gid))
     }
 }
 
@@ -98,10 +108,15 @@ impl Adapters {
     }
 
     /// Numbers go round, so that packets for a queue pair that is gone do not reach a new one.
+    /// Where strangers can send packets, they are drawn at random.
     fn fresh_number(&mut self, adapter: NodeId) -> Qpn {
         loop {
-            self.last_number =
-                Qpn::new(((self.last_number.get() + 1) % NUMBER_LIMIT).max(FIRST_NUMBER));
+            let next = if self.subnet.is_ethernet() {
+                self.random.draw()
+            } else {
+                self.last_number.get() + 1
+            };
+            self.last_number = Qpn::new((next % NUMBER_LIMIT).max(FIRST_NUMBER));
             if !self.numbers.contains_key(&(adapter, self.last_number)) {
                 return self.last_number;
             }
@@ -135,6 +150,11 @@ impl Adapters {
         let parents = [domain, send_completions, receive_completions, shared_receives];
         let handle = self.registry.insert(Kind::QueuePair, home, &parents)?;
         let number = self.fresh_number(home.adapter);
+        let mtu = if self.subnet.is_ethernet() {
+            self.subnet[home.adapter.port(1)].mtu()
+        } else {
+            PORT_MTU
+        };
         let reply = QueuePairCreated {
             send_block: space.offset(),
             receive_block: own_receives.as_ref().map_or(0, |queue| queue.space.offset()),
@@ -144,7 +164,7 @@ impl Adapters {
             padding: 0,
         };
         let queue_pair = QueuePair {
-            transport: softib_transport::QueuePair::new(number, request.service, PORT_MTU),
+            transport: softib_transport::QueuePair::new(number, request.service, mtu),
             home,
             domain,
             send_completions,
@@ -157,6 +177,7 @@ impl Adapters {
             awaited: None,
             datagrams: DatagramState::default(),
             last_receive_reported: false,
+            next_notification: Instant::now(),
             bell,
             _space: space,
         };
@@ -189,6 +210,9 @@ impl Adapters {
             self.check_address(port, &new.address)?;
         }
         if mask.contains(AttributeMask::ALT_PATH) {
+            if self.subnet.is_ethernet() {
+                return Err(Error::unsupported("alternate paths on RoCE"));
+            }
             let port = port.node.port(new.alternate.port);
             self.subnet.require_port(port)?;
             self.check_pkey_index(port, new.alternate_pkey_index)?;
@@ -211,13 +235,17 @@ impl Adapters {
                 address.port
             )));
         }
-        if address.global && address.source_gid_index != 0 {
-            return Err(Error::invalid(format!(
-                "there is no GID at index {}",
-                address.source_gid_index
-            )));
+        let index = address.source_gid_index;
+        match (address.global, self.subnet[port].attachment(), self.subnet[port].gid_at(index)) {
+            (false, Some(_), _) => Err(Error::invalid("a path on RoCE needs a global route")),
+            (true, _, None) => Err(Error::invalid(format!("there is no GID at index {index}"))),
+            (true, Some(attachment), Some(source))
+                if self.subnet.ethernet_port(address.gid).is_none() =>
+            {
+                source_towards(Some(source), address.gid, attachment.interface).map(drop)
+            }
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     pub(super) fn modify_queue_pair(
@@ -237,6 +265,11 @@ impl Adapters {
 
         let tickets = if next == State::Reset { self.discard_work(handle) } else { Vec::new() };
         self.queue_pair_mut(handle).transport.modify(&attributes, mask).map_err(refused)?;
+        if mask.contains(AttributeMask::AV) {
+            let is_remote = self.subnet.is_ethernet()
+                && self.subnet.ethernet_port(attributes.address.gid).is_none();
+            self.queue_pair_mut(handle).transport.set_lossy(is_remote);
+        }
         self.publish_state(handle);
         // The caller may poll for the flushes, or post, as soon as it has the reply.
         self.run(handle, Instant::now());

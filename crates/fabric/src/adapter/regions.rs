@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::task::Poll;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use softib_device::memory::{Extent, ProcessMemory};
 use softib_device::protocol::{Handle, Register, Registered};
 use softib_device::shared::{KeyTable, Region};
 use softib_device::{Errno, Error, Result, limits};
-use softib_transport::{Access, Fault, Segment};
+use softib_transport::{Access, Fault, Random, Segment};
 
 use super::registry::{Home, Kind};
 use super::{Adapters, Table};
@@ -32,10 +32,13 @@ pub struct Regions {
     /// The last key of each free slot.
     free: VecDeque<u32>,
     slots: u32,
+    /// Where strangers can send packets, whole keys are drawn at random instead.
+    random: Option<Random>,
+    taken: FxHashSet<u32>,
 }
 
 impl Regions {
-    pub fn new() -> Result<Self> {
+    pub fn new(is_exposed: bool) -> Result<Self> {
         let table = KeyTable::create()?;
         Ok(Self {
             table,
@@ -43,6 +46,8 @@ impl Regions {
             keys: Table::default(),
             free: VecDeque::new(),
             slots: 1,
+            random: is_exposed.then(Random::default),
+            taken: FxHashSet::default(),
         })
     }
 
@@ -61,21 +66,37 @@ impl Regions {
         Ok((live, live.region.locate(domain, range, needs).ok_or(Fault::Denied)?))
     }
 
-    fn publish(&mut self, handle: Handle, live: LiveRegion) -> Result<u32> {
-        let reuse = self.free.len() > RESTING_SLOTS || self.slots == KeyTable::SLOTS;
-        let key = match self.free.front() {
-            Some(last) if reuse => last & !0xff | last.wrapping_add(1) & 0xff,
-            None if reuse => {
-                return Err(Error::new(Errno::NOMEM, "the fabric has no memory keys left"));
-            }
-            _ => self.slots << 8,
-        };
-        self.table.publish(key, handle, &live.region)?;
-        if reuse {
-            self.free.pop_front();
-        } else {
-            self.slots += 1;
+    /// A key whose slot is free, and is now taken.
+    fn fresh_key(&mut self) -> Result<u32> {
+        let exhausted = || Error::new(Errno::NOMEM, "the fabric has no memory keys left");
+        if let Some(random) = &mut self.random {
+            let keys = std::iter::repeat_with(|| random.draw() % (KeyTable::SLOTS << 8));
+            return keys
+                .take(1000)
+                .find(|key| key >> 8 != 0 && self.taken.insert(key >> 8))
+                .ok_or_else(exhausted);
         }
+        if self.free.len() > RESTING_SLOTS || self.slots == KeyTable::SLOTS {
+            return self
+                .free
+                .pop_front()
+                .map(|last| last & !0xff | last.wrapping_add(1) & 0xff)
+                .ok_or_else(exhausted);
+        }
+        self.slots += 1;
+        Ok((self.slots - 1) << 8)
+    }
+
+    fn free_key(&mut self, key: u32) {
+        match self.taken.remove(&(key >> 8)) {
+            true => self.table.trim(key),
+            false => self.free.push_back(key),
+        }
+    }
+
+    fn publish(&mut self, handle: Handle, live: LiveRegion) -> Result<u32> {
+        let key = self.fresh_key()?;
+        self.table.publish(key, handle, &live.region).inspect_err(|_| self.free_key(key))?;
         self.live.insert(key, live);
         self.keys.insert(handle, key);
         Ok(key)
@@ -135,7 +156,7 @@ impl Adapters {
             return Poll::Pending;
         }
         self.regions.keys.remove(&region);
-        self.regions.free.push_back(key);
+        self.regions.free_key(key);
         Poll::Ready(())
     }
 }

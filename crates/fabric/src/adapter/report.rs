@@ -24,7 +24,12 @@ fn count(objects: &mut Objects, kind: Kind) {
 impl Adapters {
     pub fn layout(&self) -> Layout {
         let (topology, unmanaged) = (self.subnet.topology().clone(), self.manager.is_none());
-        let options = Options { topology, unmanaged, packets_only: self.packets_only };
+        let options = Options {
+            topology,
+            unmanaged,
+            packets_only: self.packets_only,
+            roce: self.ethernet.options(),
+        };
         Layout { options, links_down: self.subnet.links_down() }
     }
 
@@ -82,6 +87,7 @@ impl Adapters {
             processes,
             cm_ids,
             connections,
+            captures: self.captures.status(),
             direct_links: self.links.len(),
             direct_messages: self.direct_messages,
             engine_packets: self.engine_packets,

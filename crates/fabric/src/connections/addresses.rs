@@ -1,6 +1,7 @@
 //! Which port an address belongs to.
 //!
-//! Each port owns a loopback address. Every other address of the machine belongs to the first
+//! An InfiniBand port owns a loopback address, and an Ethernet port those of its interface. Every
+//! other address of the machine belongs to the first
 //! adapter that a program sees.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
@@ -12,7 +13,8 @@ use softib_transport::Address;
 use softib_transport::cm::Path;
 use softib_wire::{Gid, Pkey};
 
-use crate::subnet::{NodeId, PortId, Subnet};
+use crate::ethernet::source_towards;
+use crate::subnet::{GID_TABLE_LEN, NodeId, PortId, Subnet};
 
 /// The adapters that a program sees, which are all of them unless it has named a host.
 #[derive(Clone, Default)]
@@ -55,14 +57,20 @@ impl Sight {
     }
 }
 
-/// 127.PORT.0.1 for the first adapter, and so on.
+/// 127.PORT.0.1 for the first adapter, and so on, unless it is on Ethernet.
 pub fn address_of(subnet: &Subnet, port: PortId) -> IpAddr {
+    if subnet.is_ethernet() {
+        return subnet[port].gid().ip();
+    }
     let [high, low] =
         (subnet.adapters().partition_point(|other| *other < port.node) as u16 + 1).to_be_bytes();
     Ipv4Addr::new(127, port.number, high, low).into()
 }
 
 fn owner_of(subnet: &Subnet, address: IpAddr) -> Option<PortId> {
+    if subnet.is_ethernet() {
+        return subnet.ethernet_port(address.into());
+    }
     let IpAddr::V4(address) = address else { return None };
     let [127, number, high, low] = address.octets() else { return None };
     let adapter =
@@ -83,7 +91,7 @@ pub fn local_port(subnet: &Subnet, sight: &Sight, address: &SocketAddress) -> Re
         (Family::Ib, _) => {
             let mut ports =
                 sight.adapters(subnet).iter().flat_map(|&adapter| subnet.sockets(adapter));
-            ports.find(|&port| subnet[port].gid() == address.host)
+            ports.find(|&port| subnet[port].gid_index(address.host).is_some())
         }
         (_, Some(owner)) => Some(owner).filter(|owner| sight.includes(owner.node)),
         (_, None) => is_of_this_machine(address).then(|| sight.first_port(subnet)).transpose()?,
@@ -102,12 +110,45 @@ pub fn source_for(
     let first = sight.first_port(subnet)?;
     let is_local =
         || owner_of(subnet, destination.ip()).is_none() && is_of_this_machine(destination);
+    if subnet.is_ethernet() && !is_local() {
+        return Ok(SocketAddress {
+            host: ethernet_source(subnet, sight, destination)?,
+            service: 0,
+            ..*destination
+        });
+    }
     Ok(match destination.family {
         Family::Ib => SocketAddress::ib(subnet[first].gid(), 0, destination.pkey),
         _ if is_local() => SocketAddress { service: 0, ..*destination },
         Family::Ipv4 => SocketAddr::new(address_of(subnet, first), 0).into(),
         _ => SocketAddress { host: address_of(subnet, first).into(), ..destination.anywhere() },
     })
+}
+
+/// As the kernel's routes have it, if they lead out of an adapter. A group is joined on the first.
+fn ethernet_source(subnet: &Subnet, sight: &Sight, destination: &SocketAddress) -> Result<Gid> {
+    let (first, to) = (&subnet[sight.first_port(subnet)?], destination.host);
+    let source = match subnet.ethernet_port(to) {
+        Some(_) => to,
+        None if to.is_multicast() => {
+            let mut own =
+                (1..GID_TABLE_LEN as u8).chain([0]).filter_map(|index| first.gid_at(index));
+            own.find(|gid| gid.ip().is_ipv4() == to.ip().is_ipv4()).unwrap_or_default()
+        }
+        None => {
+            let interface = Some(destination.scope)
+                .filter(|&scope| scope != 0)
+                .or(first.attachment().map(|attachment| attachment.interface));
+            source_towards(None, to, interface.unwrap_or(0))?
+        }
+    };
+    let no_adapter = || {
+        Error::new(
+            Errno::NODEV,
+            format!("the way to {} is not by an interface of this fabric", to.ip()),
+        )
+    };
+    subnet.ethernet_port(source).map(|_| source).ok_or_else(no_adapter)
 }
 
 /// The GID behind an address, for a program that is on `port`.
@@ -120,6 +161,8 @@ pub fn gid_of(
     match (address.family, owner_of(subnet, address.ip())) {
         (Family::Ib, _) if address.ip().is_loopback() => Some(subnet[port].gid()),
         (Family::Ib, _) => Some(address.host),
+        (_, Some(_)) if subnet.is_ethernet() => Some(address.host),
+        (_, None) if subnet.is_ethernet() && !is_of_this_machine(address) => Some(address.host),
         (_, Some(owner)) => Some(subnet[owner].gid()),
         (_, None) => local_port(subnet, sight, address).ok().map(|port| subnet[port].gid()),
     }
@@ -137,7 +180,11 @@ fn pkey_index(subnet: &Subnet, port: PortId, pkey: Pkey) -> Option<u16> {
 pub fn path_from(subnet: &Subnet, port: PortId, pkey: Pkey) -> Path {
     let (found, pkey_index) = (&subnet[port], pkey_index(subnet, port, pkey).unwrap_or(0));
     Path {
-        address: Address { port: port.number, ..Address::default() },
+        address: Address {
+            port: port.number,
+            source_gid_index: found.gid_index(found.gid()).unwrap_or(0),
+            ..Address::default()
+        },
         source_gid: found.gid(),
         source_lid: found.lid(),
         pkey: subnet.pkey(port, pkey_index).unwrap_or_default(),
@@ -149,8 +196,16 @@ pub fn path_from(subnet: &Subnet, port: PortId, pkey: Pkey) -> Path {
 
 /// Fills in the port and the indexes of a path that someone else has described.
 pub fn place(subnet: &Subnet, adapter: NodeId, path: Path) -> Option<Path> {
-    let port = subnet.sockets(adapter).find(|&port| subnet[port].gid() == path.source_gid)?;
+    let (port, source_gid_index) = subnet
+        .sockets(adapter)
+        .find_map(|port| Some((port, subnet[port].gid_index(path.source_gid)?)))?;
     let source_path_bits = (path.source_lid.0 & subnet[port].path_mask()) as u8;
-    let address = Address { port: port.number, source_path_bits, ..path.address };
+    let address = Address {
+        port: port.number,
+        source_path_bits,
+        source_gid_index,
+        global: path.address.global || subnet.is_ethernet(),
+        ..path.address
+    };
     Some(Path { address, pkey_index: pkey_index(subnet, port, path.pkey)?, ..path })
 }

@@ -15,7 +15,7 @@ use softib_wire::{Gid, Lid, Qpn, Service};
 
 use super::queries::{Purpose, Question};
 use super::{Connections, Id, Network, Phase};
-use crate::subnet::PortId;
+use crate::subnet::{PortId, Subnet};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -43,14 +43,16 @@ impl Id {
     }
 
     /// As RFC 4391 maps an IP group. The UDP port space has groups of its own, marked by one byte.
-    pub(super) fn group_gid(&self, group: &SocketAddress) -> Gid {
+    pub(super) fn group_gid(&self, subnet: &Subnet, group: &SocketAddress) -> Gid {
         let (mut gid, is_assigned) = (
             Gid::broadcast(self.ends.path.pkey),
             matches!(group.host.0, [0xff, 0x10..0x20, 0xa0, 0x1b, ..]),
         );
         match group.ip() {
             _ if group.is_wildcard() => return Gid::default(),
-            _ if group.family == Family::Ib || is_assigned => return group.host,
+            _ if group.family == Family::Ib || is_assigned || subnet.is_ethernet() => {
+                return group.host;
+            }
             IpAddr::V4(address) => {
                 gid.0[12..].copy_from_slice(&(address.to_bits() & 0x0fff_ffff).to_be_bytes())
             }
@@ -74,8 +76,11 @@ impl Connections {
     ) -> Result<()> {
         let id = self.id(handle)?;
         id.require(&[Phase::Bound, Phase::AddressResolved])?;
-        let (port, gid, state) =
-            (id.require_port()?, id.group_gid(&group), if send_only { SENDER_ONLY } else { FULL });
+        let (port, gid, state) = (
+            id.require_port()?,
+            id.group_gid(network.subnet, &group),
+            if send_only { SENDER_ONLY } else { FULL },
+        );
         if id.service != Service::Ud
             || id.groups.len() == MAX_FOR_AN_ID
             || id.groups.iter().any(|other| other.argument == argument)
@@ -83,6 +88,18 @@ impl Connections {
             return Err(Error::invalid(format!(
                 "only a datagram id joins groups, and at most {MAX_FOR_AN_ID}"
             )));
+        }
+        if network.subnet.is_ethernet() {
+            // The interface joins when a queue pair is attached.
+            let path = id.ethernet_path(network.subnet, gid).ok().filter(|_| gid.is_multicast());
+            let (path, qkey) = (
+                path.ok_or(Error::invalid("the address is not a group's, or the port is down"))?,
+                id.qkey(),
+            );
+            id.groups.push(Membership { argument, gid: Gid::default(), state, has_failed: false });
+            *self.groups.entry((port, Gid::default(), state)).or_default() += 1;
+            self.post_joined(handle, argument, path.address, qkey);
+            return Ok(());
         }
         id.groups.push(Membership { argument, gid, state, has_failed: false });
         let values = [
@@ -136,9 +153,7 @@ impl Connections {
         *self.groups.entry((port, gid, state)).or_default() += 1;
         self.drop_membership(network, (port, asked, state));
 
-        let mut event = CmEvent { argument, ..self.event(handle, CmEventKind::Joined, 0) };
-        (event.terms.queue_pair, event.terms.qkey) = (Qpn::MULTICAST, QKEY.get(record) as u32);
-        event.ends.path.address = Address {
+        let address = Address {
             lid: Lid(LID.get(record) as u16),
             port: port.number,
             service_level: SL.get(record) as u8,
@@ -150,6 +165,13 @@ impl Connections {
             traffic_class: TRAFFIC_CLASS.get(record) as u8,
             ..Address::default()
         };
+        self.post_joined(handle, argument, address, QKEY.get(record) as u32);
+    }
+
+    fn post_joined(&mut self, handle: Handle, argument: u64, address: Address, qkey: u32) {
+        let mut event = CmEvent { argument, ..self.event(handle, CmEventKind::Joined, 0) };
+        (event.terms.queue_pair, event.terms.qkey, event.ends.path.address) =
+            (Qpn::MULTICAST, qkey, address);
         self.post(event, Vec::new());
     }
 

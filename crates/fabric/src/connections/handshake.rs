@@ -4,13 +4,13 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use softib_device::protocol::{
     AgentSetup, CmEvent, CmEventKind, Connect, Correspondent, CreateCmId, Family, Handle,
-    SocketAddress, Transition,
+    PortSpace, SocketAddress, Transition,
 };
 use softib_device::{Errno, Error, Result};
 use softib_transport::cm::{self, Happening, Path, Terms, Way};
 use softib_transport::{AttributeMask, Attributes, State};
 use softib_wire::mad::cm::{alternate_status, ip_header, lookup_status, reason};
-use softib_wire::mad::{self, class, method};
+use softib_wire::mad::{self, Field, class, method};
 use softib_wire::{Gid, Qpn, Service};
 
 use super::{Connections, Network, Phase, addresses};
@@ -57,6 +57,31 @@ fn decode_ip_header(data: &[u8], port: u16) -> [SocketAddress; 2] {
             };
             SocketAddr::new(host, port).into()
         })
+}
+
+/// Whether a message from another host names the addresses that it really came from and to. Else a
+/// stranger could reach a listener on 127.0.0.1, or have a queue pair send to a third party.
+fn is_truthful(mad: &mad::Mad, arrival: &Path) -> bool {
+    use mad::cm::{lookup, path, request};
+    let ends = [arrival.address.gid, arrival.source_gid];
+    let has_true_header = |service: Field, data: Field| {
+        let is_by_ip = [PortSpace::IpOverIb, PortSpace::Tcp, PortSpace::Udp, PortSpace::Ib]
+            .iter()
+            .any(|space| space.service_id(0) == service.get(mad) & !0xffff);
+        let has_header = ip_header::VERSION.get(data.bytes(mad)) == 0
+            && matches!(ip_header::IP_VERSION.get(data.bytes(mad)), 4 | 6);
+        !(is_by_ip && has_header)
+            || decode_ip_header(data.bytes(mad), 0).map(|address| address.host) == ends
+    };
+    match mad::attribute_of(mad) {
+        request::ID => {
+            let gids = [path::LOCAL_GID, path::REMOTE_GID]
+                .map(|field| Gid::from_slice(field.bytes(request::PRIMARY.bytes(mad))));
+            gids == ends && has_true_header(request::SERVICE, request::DATA)
+        }
+        lookup::ID => has_true_header(lookup::SERVICE, lookup::DATA),
+        _ => true,
+    }
 }
 
 impl Connections {
@@ -228,8 +253,16 @@ impl Connections {
         match delivery.message[..].try_into() {
             Ok(mad) if mad::class_of(&delivery.message) == class::CONNECTION => {
                 let pkey = subnet.pkey(port, peer.pkey_index).unwrap_or_default();
-                let arrival =
-                    Path { address: peer.address, ..addresses::path_from(subnet, port, pkey) };
+                let own = addresses::path_from(subnet, port, pkey);
+                let source_gid =
+                    subnet[port].gid_at(peer.address.source_gid_index).unwrap_or(own.source_gid);
+                let arrival = Path { address: peer.address, source_gid, ..own };
+                if subnet.is_ethernet()
+                    && subnet.ethernet_port(peer.address.gid).is_none()
+                    && !is_truthful(mad, &arrival)
+                {
+                    return;
+                }
                 let place = |path| addresses::place(subnet, port.node, path);
                 self.manager.receive(
                     softib_wire::Guid(subnet.plan(port.node).guid),
@@ -279,6 +312,11 @@ impl Connections {
         let parent = self.id(listener)?;
         if parent.untaken.len() >= parent.backlog {
             return Err(Error::new(Errno::NOMEM, "the listener's backlog is full"));
+        }
+        if parent.ends.local.family != Family::Ib
+            && !matches!(ip_header::IP_VERSION.get(data), 4 | 6)
+        {
+            return Err(Error::invalid("the request has no IP header"));
         }
         let (options, local) = (parent.options, parent.ends.local);
         let request = CreateCmId {

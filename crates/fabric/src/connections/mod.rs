@@ -103,7 +103,10 @@ impl Id {
 
     fn place_on(&mut self, subnet: &Subnet, port: PortId) {
         (self.port, self.ends.device) = (Some(port), Guid(subnet.plan(port.node).guid));
-        self.ends.path = addresses::path_from(subnet, port, self.ends.local.pkey);
+        let (path, host) =
+            (addresses::path_from(subnet, port, self.ends.local.pkey), self.ends.local.host);
+        self.ends.path =
+            addresses::place(subnet, port.node, Path { source_gid: host, ..path }).unwrap_or(path);
     }
 }
 

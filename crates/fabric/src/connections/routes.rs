@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use softib_device::protocol::{
-    CmEventKind, Family, Handle, ResolveAddress, ResolveRoute, SocketAddress,
+    CmEventKind, Family, Handle, PortState, ResolveAddress, ResolveRoute, SocketAddress,
 };
 use softib_device::{Errno, Error, Result};
 use softib_transport::Address;
@@ -14,11 +14,34 @@ use softib_wire::{Gid, Lid, Mtu, Pkey};
 
 use super::queries::{Purpose, Question};
 use super::{Connections, Network, Phase, addresses};
+use crate::ethernet::source_towards;
 use crate::subnet::Subnet;
 
+const ADDRESS_EVENTS: [CmEventKind; 2] = [CmEventKind::AddressResolved, CmEventKind::AddressError];
 const ROUTE_EVENTS: [CmEventKind; 2] = [CmEventKind::RouteResolved, CmEventKind::RouteError];
 
 impl super::Id {
+    /// Ethernet has no administrator to ask. The figures are Linux's.
+    pub(super) fn ethernet_path(&self, subnet: &Subnet, gid: Gid) -> Result<Path, Errno> {
+        let (port, path) = (&subnet[self.port.ok_or(Errno::INVAL)?], self.ends.path);
+        let interface = port
+            .attachment()
+            .filter(|_| port.state() == PortState::Active)
+            .ok_or(Errno::NETDOWN)?
+            .interface;
+        if !gid.is_multicast() && subnet.ethernet_port(gid).is_none() {
+            source_towards(Some(path.source_gid), gid, interface).map_err(|error| error.errno)?;
+        }
+        let address = Address {
+            gid,
+            global: true,
+            hop_limit: 64,
+            traffic_class: self.options.type_of_service,
+            ..path.address
+        };
+        Ok(Path { address, mtu: port.mtu(), life: 16, ..path })
+    }
+
     /// A path record, if it starts at the id's adapter.
     pub(super) fn path_of(&self, subnet: &Subnet, record: &[u8]) -> Result<Path> {
         let address = Address {
@@ -65,9 +88,15 @@ impl Connections {
             destination.host =
                 loopback.parse::<std::net::IpAddr>().map(Gid::from).unwrap_or_default();
         }
-        let chosen = match source.is_wildcard() {
-            true => addresses::source_for(subnet, &id.sight, &destination)?,
-            false => source,
+        let chosen = match source
+            .is_wildcard()
+            .then(|| addresses::source_for(subnet, &id.sight, &destination))
+        {
+            Some(Err(error)) => {
+                self.post_outcome(handle, Err(error.errno), ADDRESS_EVENTS);
+                return Ok(());
+            }
+            chosen => chosen.unwrap_or(Ok(source))?,
         };
         let port = addresses::local_port(subnet, &id.sight, &chosen)?;
         if id.phase == Phase::Idle {
@@ -78,17 +107,13 @@ impl Connections {
         id.ends.peer = destination;
         id.place_on(subnet, port);
         let gid = match destination.ip().is_multicast() {
-            true => Some(id.group_gid(&destination)),
+            true => Some(id.group_gid(subnet, &destination)),
             false => addresses::gid_of(subnet, &id.sight, port, &destination),
         };
         if let Some(gid) = gid {
             (id.phase, id.ends.path.address.gid) = (Phase::AddressResolved, gid);
         }
-        self.post_outcome(
-            handle,
-            gid.map(drop).ok_or(Errno::HOSTUNREACH),
-            [CmEventKind::AddressResolved, CmEventKind::AddressError],
-        );
+        self.post_outcome(handle, gid.map(drop).ok_or(Errno::HOSTUNREACH), ADDRESS_EVENTS);
         Ok(())
     }
 
@@ -104,6 +129,12 @@ impl Connections {
         }
         let (port, path, service_id) =
             (id.require_port()?, id.ends.path, id.service_id(&id.ends.peer));
+        if network.subnet.is_ethernet() {
+            let path = id.ethernet_path(network.subnet, path.address.gid);
+            id.phase = if path.is_ok() { Phase::RouteResolved } else { Phase::AddressResolved };
+            self.post_outcome_of_route(handle, path);
+            return Ok(());
+        }
         let values = [
             (SERVICE_HIGH, service_id >> 56),
             (SERVICE_LOW, service_id),

@@ -12,17 +12,17 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use softib_device::protocol::Correspondent;
-use softib_transport::{Address, Traffic};
+use softib_transport::Address;
 use softib_wire::mad::sm::{port_info, sm_info, smp, trap};
 use softib_wire::mad::{self, GSI_QKEY, MAD_LEN, Mad, Refusal, class, header, method, notice};
-use softib_wire::{Headers, Lid, Opcode, Packet, Pkey, Psn, Qpn};
+use softib_wire::{Headers, Lid, Opcode, Pkey, Psn, Qpn, Route};
 
 use self::agents::{Agents, Parcel};
 use self::devices::Units;
 use self::performance::PerformanceAgents;
 pub use self::performance::class_info;
 use self::subnet_agent::SubnetAgents;
-use crate::subnet::{Load, Path, PortId, Subnet};
+use crate::subnet::{Load, Path, PortId, Subnet, Trace};
 
 /// A port sends a trap about bad keys at most this often, however many packets it refuses.
 const SECURITY_TRAP_INTERVAL: Duration = Duration::from_secs(1);
@@ -48,8 +48,15 @@ pub struct Arrival {
     pub mad: Mad,
 }
 
-/// Takes a packet across the subnet.
-pub fn carry(subnet: &mut Subnet, Parcel { from, to, mut mad }: Parcel) -> Option<Arrival> {
+/// A datagram as a packet, and the way that it takes.
+pub struct Journey {
+    pub route: Route,
+    pub headers: Headers,
+    pub mad: Mad,
+    pub trace: Trace,
+}
+
+pub fn dispatch(subnet: &Subnet, Parcel { from, to, mut mad }: Parcel) -> Option<Journey> {
     let is_smp = class::is_subnet(mad::class_of(&mad));
     let mut headers = Headers::new(Opcode::DATAGRAM, Pkey::DEFAULT, Qpn::SUBNET, Psn::default());
     if !is_smp {
@@ -73,17 +80,14 @@ pub fn carry(subnet: &mut Subnet, Parcel { from, to, mut mad }: Parcel) -> Optio
             trace
         }
         class::SUBNET => subnet.trace(from, route.destination, Load::Management),
-        _ => subnet.trace(from, route.destination, Load::data(&route, MAD_LEN)),
+        _ => subnet.trace_data(from, &route, MAD_LEN),
     };
-    let bytes = Packet { headers, payload: &mad }.encoded_len() as u64;
-    subnet.count(&trace, &route, Traffic { packets: 1, bytes });
-    let arrival = Arrival {
-        path: subnet.arrival(&trace, route)?,
-        entry: trace.end.ok()?.number,
+    (is_smp == (headers.destination == Qpn::SUBNET)).then_some(Journey {
+        route,
         headers,
         mad,
-    };
-    (is_smp == (headers.destination == Qpn::SUBNET)).then_some(arrival)
+        trace,
+    })
 }
 
 /// Whom to answer, unless the port refuses the packet's keys.

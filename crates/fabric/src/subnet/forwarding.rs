@@ -39,6 +39,8 @@ pub enum Loss {
     Unroutable(PortId),
     /// It reached this port, which has another address.
     Misdelivered(PortId),
+    /// It is for another host, and leaves the fabric by this Ethernet port.
+    Outbound(PortId),
 }
 
 #[derive(Clone, Debug)]
@@ -62,7 +64,8 @@ impl Subnet {
         let (port, mask) = (&self[from], self[from].path_mask());
         address.route_from(
             Lid(port.lid().0 & !mask | u16::from(address.source_path_bits) & mask),
-            port.gid(),
+            port.gid_at(if address.global { address.source_gid_index } else { 0 })
+                .unwrap_or_default(),
         )
     }
 
@@ -119,12 +122,16 @@ impl Subnet {
     /// The arrival of a packet that took this way, unless its global header names another port.
     pub fn arrival(&self, trace: &Trace, route: Route) -> Option<Path> {
         let to = self.end_port(trace.end.ok()?);
-        let route =
-            Route { path_bits: (route.destination.0 & self[to].path_mask()) as u8, ..route };
-        route
-            .global
-            .is_none_or(|global| global.destination == self[to].gid())
-            .then_some(Path { to, route })
+        let gid_index =
+            route.global.map_or(Some(0), |global| self[to].gid_index(global.destination))?;
+        Some(Path {
+            to,
+            route: Route {
+                path_bits: (route.destination.0 & self[to].path_mask()) as u8,
+                gid_index,
+                ..route
+            },
+        })
     }
 
     /// Follows an SMP's route, out or back, and fills in its hop pointer and return path. Before
@@ -211,7 +218,7 @@ impl Subnet {
     fn count_crossing(&mut self, exit: PortId, route: &Route, Traffic { packets, bytes }: Traffic) {
         // The figures may be a poster's, and so anything at all.
         let bytes = bytes.wrapping_add(packets.wrapping_mul(route.overhead() as u64));
-        let multicast = if route.destination.is_multicast() { packets } else { 0 };
+        let multicast = if route.is_multicast() { packets } else { 0 };
         let add = |counters: [&mut u64; 3]| {
             for (counter, amount) in counters.into_iter().zip([packets, bytes, multicast]) {
                 *counter = counter.saturating_add(amount);
@@ -230,6 +237,7 @@ impl Subnet {
         trace.exits.iter().for_each(|&exit| self.count_crossing(exit, route, traffic));
         match trace.end {
             Err(Loss::Discarded(port)) => self[port].counters.discards += 1,
+            Err(Loss::Outbound(port)) => self.count_crossing(port, route, traffic),
             Err(Loss::Unroutable(port)) => self[port].counters.relay_errors += 1,
             Err(Loss::Misdelivered(_)) | Ok(_) => {}
         }

@@ -4,6 +4,7 @@
 
 mod cables;
 mod changes;
+mod ethernet;
 mod forwarding;
 mod port;
 mod switch;
@@ -19,7 +20,8 @@ use softib_wire::{Guid, Pkey};
 
 pub use self::cables::{DISABLED, GENERATIONS, POLLING, Rate};
 pub use self::changes::{News, Notice, notice};
-pub use self::forwarding::{Load, Path, Trace};
+pub use self::ethernet::{Attachment, GID_TABLE_LEN};
+pub use self::forwarding::{Load, Loss, Path, Trace};
 pub use self::port::{PKEY_TABLE_LEN, PORT_MTU, Port};
 pub use self::switch::{MULTICAST_CAPACITY, NO_PORT, Switch};
 
@@ -161,7 +163,7 @@ impl Subnet {
     }
 
     pub fn device_info(&self, adapter: NodeId) -> DeviceInfo {
-        let plan = self.plan(adapter);
+        let (plan, port) = (self.plan(adapter), &self[adapter.port(1)]);
         DeviceInfo {
             guid: Guid(plan.guid),
             system_guid: Guid(plan.system_guid),
@@ -170,8 +172,9 @@ impl Subnet {
             vendor: VENDOR_ID,
             part: 1,
             index: self.adapters.partition_point(|other| *other < adapter) as u32,
-            gid_table_len: 1,
-            pkey_table_len: PKEY_TABLE_LEN as u16,
+            gid_table_len: port.gids().len() as u16,
+            pkey_table_len: port.pkeys().len() as u16,
+            is_ethernet: port.attachment().is_some(),
             ports: plan.port_count(),
             padding: [0; _],
         }

@@ -7,8 +7,8 @@ use softib_wire::mad::sm::port_info::*;
 use softib_wire::mad::sm::{Block, capability};
 use softib_wire::{Gid, Guid, Lid, Mtu, Pkey};
 
-use super::PortId;
 use super::cables::{LINK_UP, POLLING, Rate};
+use super::{Attachment, PortId};
 use crate::status::Counters;
 
 pub const PORT_MTU: Mtu = Mtu::B4096;
@@ -30,6 +30,7 @@ pub struct Port {
     pub(super) best: Rate,
     pub(super) rate: Rate,
     pub fdr10_enabled: bool,
+    pub(super) attachment: Option<Box<Attachment>>,
 }
 
 impl Port {
@@ -59,7 +60,8 @@ impl Port {
                 | EXTENDED_SPEEDS
                 | SECOND_MASK
                 | CAPABILITY_NOTICE;
-            let of_adapters = if is_switch { 0 } else { VENDOR_CLASSES | CLIENT_REREGISTRATION };
+            let of_adapters =
+                if is_switch { 0 } else { CONNECTIONS | VENDOR_CLASSES | CLIENT_REREGISTRATION };
             set(&[
                 (GID_PREFIX, Gid::DEFAULT_PREFIX),
                 (LID, plan.lid.unwrap_or(0).into()),
@@ -84,6 +86,7 @@ impl Port {
             best: Rate::default(),
             rate: Rate::default(),
             fdr10_enabled: false,
+            attachment: None,
         };
         port.offer(Rate::default());
         port
@@ -118,8 +121,9 @@ impl Port {
         lid.is_unicast() && own.is_unicast() && (lid.0 ^ own.0) & !self.path_mask() == 0
     }
 
+    /// The main one.
     pub fn gid(&self) -> Gid {
-        Gid::new(self.get(GID_PREFIX), self.guid)
+        self.attachment().map_or(Gid::new(self.get(GID_PREFIX), self.guid), Attachment::main_gid)
     }
 
     pub fn mtu(&self) -> Mtu {
@@ -166,6 +170,7 @@ impl Port {
             sm_service_level: self.get(SM_SL) as u8,
             subnet_timeout: self.get(SUBNET_TIMEOUT) as u8,
             padding: [0; _],
+            interface: self.attachment().map_or(0, |attachment| attachment.interface),
         }
     }
 }

@@ -68,6 +68,9 @@ impl Domain for SoftDomain {
         if !(1..=info.ports).contains(&address.port) {
             return Err(Error::invalid(format!("there is no port {}", address.port)));
         }
+        if info.is_ethernet && !address.global {
+            return Err(Error::invalid("an address on RoCE needs a global route"));
+        }
         if address.global && u16::from(address.source_gid_index) >= info.gid_table_len {
             return Err(Error::invalid(format!(
                 "there is no GID at index {}",

@@ -1,12 +1,14 @@
 //! The half of a queue pair that turns send requests into packets.
 
 mod response;
+mod window;
 
 use std::collections::VecDeque;
 use std::time::Instant;
 
 use softib_wire::{Opcode, Operation, Packet, Position, Psn, Qpn, Service};
 
+use self::window::Window;
 use crate::host::gather;
 use crate::queue_pair::Common;
 use crate::{
@@ -20,6 +22,10 @@ const WINDOW: u32 = 128;
 /// A long message asks for an acknowledgement this often, which keeps the window open.
 pub(crate) const ACK_INTERVAL: u32 = 32;
 
+/// The responder sends all that a read asks for at once. So where packets can be lost, a long read is
+/// asked for in parts of this many.
+const READ_PART: u32 = 32;
+
 /// A request that has been taken from the send queue and has not ended.
 #[derive(Debug)]
 struct Flight {
@@ -28,6 +34,8 @@ struct Flight {
     first: Psn,
     /// The sequence numbers that it takes: for a read, those of the response.
     span: u32,
+    /// For a read, the most that one request asks for.
+    part: u32,
     /// A local error. It is reported once all earlier requests have ended.
     failure: Option<Status>,
 }
@@ -39,6 +47,11 @@ impl Flight {
 
     fn end(&self) -> Psn {
         self.first + self.span
+    }
+
+    /// The index after the last response to the request for packet `index`.
+    fn end_of_part(&self, index: u32) -> u32 {
+        self.span.min((index + 1).next_multiple_of(self.part))
     }
 }
 
@@ -64,6 +77,7 @@ pub(crate) struct Requester {
     rnr_retries: u8,
     /// A retry is under way, so further signs of the same loss are ignored.
     recovering: bool,
+    window: Window,
 }
 
 impl Requester {
@@ -97,7 +111,8 @@ impl Requester {
         buffer: &'a mut Vec<u8>,
     ) -> Option<Outgoing<'a>> {
         if matches!(self.timer, Some(Timer::ReceiverNotReady(_)))
-            || self.cursor.since(self.unacknowledged) >= WINDOW
+            || self.cursor.since(self.unacknowledged)
+                >= if common.is_lossy { self.window.packets() } else { WINDOW }
         {
             return None;
         }
@@ -128,7 +143,10 @@ impl Requester {
             }
         };
 
-        self.cursor = if flight.operation().fetches() { flight.end() } else { self.cursor + 1 };
+        self.cursor = match flight.operation().fetches() {
+            true => flight.first + flight.end_of_part(self.cursor.since(flight.first)),
+            false => self.cursor + 1,
+        };
         if self.cursor == flight.end() {
             self.cursor_flight += 1;
         }
@@ -146,16 +164,35 @@ impl Requester {
     /// Whether a fence or the read depth holds back the flight at the cursor.
     fn must_wait(&self, common: &Common) -> bool {
         let flight = &self.flights[self.cursor_flight];
-        let limit = if flight.request.work.flags.contains(SendFlags::FENCE) {
-            1
-        } else if flight.operation().fetches() {
-            // Adapters store the depth as a power of two, so zero acts as one.
-            common.attributes.initiator_depth.max(1).into()
-        } else {
-            return false;
+        let (mut earlier, fetches) =
+            (self.flights.range(..self.cursor_flight), |flight: &&Flight| {
+                flight.operation().fetches()
+            });
+        if flight.request.work.flags.contains(SendFlags::FENCE)
+            && earlier.any(|flight| fetches(&flight))
+        {
+            return true;
+        }
+        let requests = |flight: &Flight| {
+            let index = |psn: Psn| {
+                if psn.is_before(flight.first) {
+                    0
+                } else {
+                    psn.since(flight.first).min(flight.span)
+                }
+            };
+            let (answered, asked) = (index(self.unacknowledged), index(self.cursor));
+            if answered == asked { 0 } else { asked.div_ceil(flight.part) - answered / flight.part }
         };
-        let earlier = self.flights.range(..self.cursor_flight);
-        earlier.filter(|flight| flight.operation().fetches()).count() >= limit
+        // Adapters store the depth as a power of two, so zero acts as one.
+        let depth = common.attributes.initiator_depth.max(1).into();
+        fetches(&flight)
+            && self.flights.range(..=self.cursor_flight).filter(fetches).map(requests).sum::<u32>()
+                >= depth
+    }
+
+    pub fn slow_down(&mut self) {
+        self.window.halve(self.frontier);
     }
 
     fn restart_timer(&mut self, common: &Common, now: Instant) {
@@ -204,7 +241,8 @@ fn admit(common: &Common, host: &impl Host, request: SendRequest, first: Psn) ->
     let checked = checked_length(common, host, &request);
     let length = checked.unwrap_or(0);
     let span = common.attributes.mtu.packets(length);
-    Flight { request, length, first, span, failure: checked.err() }
+    let part = if common.is_lossy { READ_PART } else { span };
+    Flight { request, length, first, span, part, failure: checked.err() }
 }
 
 fn checked_length(common: &Common, host: &impl Host, request: &SendRequest) -> Result<u32, Status> {
@@ -261,9 +299,12 @@ fn build<'a>(
     let mut headers = common.headers(host, opcode, psn);
     headers.solicited =
         position.ends() && work.opcode.takes_receive() && work.flags.contains(SendFlags::SOLICITED);
-    headers.ack_requested = common.service == Service::Rc
-        && (position.ends() || (index + 1).is_multiple_of(ACK_INTERVAL));
-    let remote = work.remote(flight.length).part(offset, flight.length - offset);
+    let interval = if common.is_lossy { window::SMALLEST } else { ACK_INTERVAL };
+    headers.ack_requested =
+        common.service == Service::Rc && (position.ends() || (index + 1).is_multiple_of(interval));
+    let end =
+        if fetches { flight.length.min(flight.end_of_part(index) * mtu) } else { flight.length };
+    let remote = work.remote(flight.length).part(offset, end - offset);
     (headers.address, headers.rkey, headers.length) = (remote.address, remote.key, remote.length);
     (headers.compare, headers.swap_or_add) = (work.compare, work.swap_or_add);
     headers.immediate = work.immediate;

@@ -21,6 +21,9 @@ impl Requester {
         if headers.psn.since(self.unacknowledged) >= self.frontier.since(self.unacknowledged) {
             return Err(Dropped::Sequence);
         }
+        if headers.backward_congestion {
+            self.slow_down();
+        }
         let bare = headers.opcode.operation() == Operation::Acknowledge;
         let accepted = bare && matches!(headers.syndrome, Syndrome::Ack { .. });
 
@@ -52,6 +55,7 @@ impl Requester {
 
     pub fn expire(&mut self, common: &mut Common, host: &mut impl Host) {
         if let Some(Timer::Acknowledgement(_)) = self.timer.take() {
+            self.window.collapse(self.frontier);
             self.retry(common, host);
         }
     }
@@ -75,6 +79,7 @@ impl Requester {
 
     /// Records progress within the oldest flight, and completes it if `reached` is its end.
     fn advance(&mut self, reached: Psn, common: &Common, now: Instant, host: &mut impl Host) {
+        self.window.grow(reached.since(self.unacknowledged), reached);
         self.unacknowledged = reached;
         if self.cursor.is_before(reached) {
             self.cursor = reached;
@@ -106,7 +111,7 @@ impl Requester {
             return Err(Status::LocalOperation);
         };
         if bytes.len() != mtu.min(flight.length - index * mtu) as usize
-            || headers.opcode.position().ends() != (index + 1 == flight.span)
+            || headers.opcode.position().ends() != (index + 1 == flight.end_of_part(index))
         {
             return Err(Status::BadResponse);
         }
@@ -122,6 +127,7 @@ impl Requester {
     /// Retries on the first sign of a loss. Every packet after a lost one gives the same sign.
     fn recover(&mut self, common: &mut Common, host: &mut impl Host) {
         if !self.recovering {
+            self.slow_down();
             self.retry(common, host);
         }
     }

@@ -19,6 +19,7 @@ pub mod capability {
     pub const SYSTEM_IMAGE_GUID: u32 = 1 << 11;
     pub const EXTENDED_SPEEDS: u32 = 1 << 14;
     pub const SECOND_MASK: u32 = 1 << 15;
+    pub const CONNECTIONS: u32 = 1 << 16;
     pub const DEVICE_MANAGEMENT: u32 = 1 << 19;
     pub const VENDOR_CLASSES: u32 = 1 << 20;
     pub const CAPABILITY_NOTICE: u32 = 1 << 22;
