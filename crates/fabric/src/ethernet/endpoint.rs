@@ -45,6 +45,8 @@ impl Endpoint {
         } else {
             set(IPPROTO_IPV6, &[IPV6_MTU_DISCOVER], IPV6_PMTUDISC_DO)?;
             set(IPPROTO_IPV6, &[IPV6_RECVTCLASS, IPV6_RECVHOPLIMIT, IPV6_V6ONLY], 1)?;
+            // A new address is tentative for a moment, and must have its place in the table even so.
+            set(IPPROTO_IPV6, &[IPV6_FREEBIND], 1)?;
         }
         // Only speed depends on it.
         let _ = set(SOL_UDP, &[UDP_GRO], 1);

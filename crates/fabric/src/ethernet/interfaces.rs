@@ -92,6 +92,10 @@ pub fn gid_table(old: [Gid; GID_TABLE_LEN], addresses: &[Gid]) -> [Gid; GID_TABL
         .min_by_key(|&gid| (!gid.ip().is_ipv4(), is_link_local(gid)))
         .unwrap_or(none);
     let first = addresses.iter().copied().find(|&gid| is_link_local(gid)).unwrap_or(main);
+    // The main address only stands in there until the link comes up and has one of its own.
+    if is_link_local(first) && !is_link_local(table[0]) {
+        table[0] = none;
+    }
     for (index, gid) in
         [(0, first), (Attachment::MAIN_INDEXES[0], main), (Attachment::MAIN_INDEXES[1], main)]
     {

@@ -206,8 +206,6 @@ impl Ethernet {
                         room -= 1;
                         self.by_address.insert(address, number).is_none()
                     }
-                    // An IPv6 address is tentative at first, and is announced again when it no longer is.
-                    Err(error) if error.errno == Errno::ADDRNOTAVAIL => false,
                     Err(error) => {
                         outcome = outcome.clone().and(Err(error));
                         false

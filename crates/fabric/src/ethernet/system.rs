@@ -116,10 +116,8 @@ pub fn send(socket: &OwnedFd, runs: &[Run], mut bytes: &[u8]) -> Result<usize> {
         for (level, name, value) in &options[..if run.len > run.segment_len { 3 } else { 2 }] {
             // SAFETY: `Control` is aligned for these headers and has room for all three.
             unsafe {
-                let option = header
-                    .msg_control
-                    .byte_add(header.msg_controllen as usize)
-                    .cast::<libc::cmsghdr>();
+                let option =
+                    header.msg_control.byte_add(header.msg_controllen).cast::<libc::cmsghdr>();
                 ((*option).cmsg_level, (*option).cmsg_type, (*option).cmsg_len) =
                     (*level, *name, libc::CMSG_LEN(value.len() as u32) as _);
                 libc::CMSG_DATA(option).copy_from_nonoverlapping(value.as_ptr(), value.len());
