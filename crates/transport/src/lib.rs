@@ -37,8 +37,9 @@ pub use work::{
 /// The longest message. At the smallest MTU it spans a quarter of the sequence numbers.
 pub const MAX_MESSAGE: u32 = 1 << 30;
 
-/// The most reads and atomics that a queue pair has in progress, in each direction.
-pub const MAX_READ_DEPTH: u8 = 16;
+/// The most reads and atomics that a queue pair has in progress, in each direction. It is as many
+/// as Soft-RoCE has, since perftest sets the depth that its peer offers.
+pub const MAX_READ_DEPTH: u8 = 128;
 
 /// The value of `rnr_retry` that means "for ever".
 pub const RETRY_FOREVER: u8 = 7;
