@@ -47,6 +47,7 @@ impl Registered {
                     iova: address,
                     access,
                     extents,
+                    ..Registration::default()
                 })
             }?;
             Ok(Self { start, len, region, pages: ManuallyDrop::new(pages), domain: domain.clone() })

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use softib_provider::EventKind;
+
 use crate::fabrics::Place;
 
 /// An InfiniBand network in user space: no hardware, no root, no kernel module.
@@ -77,6 +79,17 @@ pub enum Action {
         count: Option<usize>,
         /// The pcap file to write [default: standard output]
         file: Option<PathBuf>,
+    },
+    /// Follow the events of every adapter, until interrupted
+    Events {
+        #[command(flatten)]
+        fabric: FabricChoice,
+        /// Only these events [default: all but completion and command_done]
+        #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = crate::events::parser())]
+        mask: Vec<EventKind>,
+        /// Print a line of JSON for each
+        #[arg(long)]
+        json: bool,
     },
     /// Draw the fabric, or a topology
     Graph {

@@ -5,6 +5,7 @@ mod bench;
 mod capture;
 mod daemon;
 mod environment;
+mod events;
 mod fabrics;
 mod layout;
 mod libraries;
@@ -69,6 +70,7 @@ fn act(action: Action, out: &mut impl Write) -> Result<ExitCode> {
         Action::Graph { fabric, topology, format } => {
             layout::draw(&fabric.place(), topology, format, out)?
         }
+        Action::Events { fabric, mask, json } => events::follow(&fabric.place(), &mask, json, out)?,
         Action::Down { fabric } => fabric.place().stop()?,
         Action::Status { fabric, json } => status::show(&fabric.place(), json, out)?,
         Action::Env { fabric, options } => {

@@ -14,7 +14,7 @@ extern "C" fn zero() -> isize {
 }
 
 #[unsafe(export_name = "softib_errno")]
-pub extern "C" fn errno() -> Code {
+extern "C" fn errno() -> Code {
     fail(Errno::OPNOTSUPP)
 }
 

@@ -25,7 +25,7 @@ impl Error {
     }
 
     pub fn unsupported(what: &str) -> Self {
-        Self::new(Errno::OPNOTSUPP, format!("softib does not support {what}"))
+        Self::new(Errno::OPNOTSUPP, format!("the adapter does not support {what}"))
     }
 
     /// For `map_err`: says what was being done when a system call failed.

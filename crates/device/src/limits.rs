@@ -7,6 +7,12 @@ use crate::{Error, Result};
 pub const MAX_DOMAINS: u32 = 1 << 16;
 pub const MAX_REGIONS: u32 = 1 << 19;
 pub const MAX_REGION_SIZE: u64 = 1 << 40;
+/// An on-demand region may cover every address that a process can have.
+pub const MAX_ON_DEMAND_SIZE: u64 = (1 << 56) - 1;
+pub const MAX_WINDOWS: u32 = 1 << 19;
+pub const DEVICE_MEMORY: u64 = 1 << 20;
+pub const MAX_EVENT_QUEUES: u32 = 1 << 10;
+pub const MAX_EVENTS: u32 = 1 << 22;
 pub const MAX_ADDRESS_HANDLES: u32 = 1 << 20;
 pub const MAX_QUEUE_PAIRS: u32 = 1 << 16;
 pub const MAX_SHARED_RECEIVE_QUEUES: u32 = 1 << 16;

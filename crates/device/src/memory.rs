@@ -171,6 +171,37 @@ impl ProcessMemory {
         unsafe { self.read_raw(extents, address, into.as_mut_ptr(), into.len()) }
     }
 
+    /// Fails where the process could not store itself. The memory file, which ignores protection, is
+    /// used only if there is no other way.
+    pub fn write_on_demand(&self, address: u64, bytes: &[u8]) -> Result<(), Fault> {
+        if self.by_id.load(Relaxed) {
+            let (scratch, body) = (0u64, bytes.len().saturating_sub(TAIL));
+            let parts = |probe: usize, start: usize| {
+                [
+                    iovec(probe, 8),
+                    iovec(start, body),
+                    iovec(start.wrapping_add(body), bytes.len() - body),
+                ]
+            };
+            let near = parts(&raw const scratch as usize, bytes.as_ptr() as usize);
+            let far = parts(self.probe.address.wrapping_add(8) as usize, address as usize);
+            // SAFETY: the kernel only reads the local parts, which are `scratch` and `bytes`.
+            match unsafe {
+                libc::process_vm_writev(self.pid as i32, near.as_ptr(), 3, far.as_ptr(), 3, 0)
+            } {
+                -1 => {}
+                moved => {
+                    return if moved == bytes.len() as isize + 8 {
+                        Ok(())
+                    } else {
+                        Err(Fault::Denied)
+                    };
+                }
+            }
+        }
+        self.write(&[], address, bytes)
+    }
+
     pub fn write(&self, extents: &[Extent], address: u64, bytes: &[u8]) -> Result<(), Fault> {
         // SAFETY: the slice is readable.
         unsafe { self.write_raw(extents, address, bytes.as_ptr(), bytes.len()) }

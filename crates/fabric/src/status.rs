@@ -74,10 +74,12 @@ pub struct Objects {
     pub contexts: u32,
     pub domains: u32,
     pub regions: u32,
+    pub windows: u32,
     pub channels: u32,
     pub completion_queues: u32,
     pub shared_receive_queues: u32,
     pub queue_pairs: u32,
+    pub others: u32,
 }
 
 /// What `softib graph` draws.

@@ -2,6 +2,7 @@
 //!
 //! Objects are destroyed by a call, which can fail, and not by being dropped. None may be used
 //! after that. A `token` is the caller's own name for an object, and comes back in its events.
+//! The methods that have a body are those that an adapter may lack.
 
 use std::any::Any;
 use std::os::fd::BorrowedFd;
@@ -12,13 +13,18 @@ use softib_wire::{Gid, Guid, Lid, Pkey, Qpn, Service};
 
 use crate::cm::CmChannel;
 use crate::{
-    Controller, ControllerProfile, DeviceInfo, EventKind, Extent, MadPort, PortInfo, QueueSize,
-    Result, ServiceEntry, SharedPages,
+    AdapterMemory, Controller, ControllerProfile, DeviceInfo, Error, EventKind, EventQueue,
+    EventQueueKind, Extent, MadPort, MemoryRequest, PortInfo, Prefetch, QueueSize, RegionFlags,
+    Result, ServiceEntry, SharedPages, Window, WindowKind, XrcDomain,
 };
 
 pub trait Provider: Send + Sync {
     fn devices(&self) -> Result<Vec<DeviceInfo>>;
     fn open(&self, device: &DeviceInfo) -> Result<Arc<dyn Context>>;
+    /// Joins a context that some process has open, given its [`Context::handle`].
+    fn import(&self, _device: &DeviceInfo, _handle: u32) -> Result<Arc<dyn Context>> {
+        Err(Error::unsupported("importing a context"))
+    }
     fn create_cm_channel(&self) -> Result<Arc<dyn CmChannel>>;
     fn port(&self, device: Guid, number: u8) -> Result<Box<dyn Port>>;
 }
@@ -46,6 +52,8 @@ pub struct Limits {
     pub read_depth: u8,
     pub groups: u32,
     pub group_members: u32,
+    pub windows: u32,
+    pub device_memory: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +66,7 @@ pub struct AsyncEvent {
 
 pub trait Context: Send + Sync {
     fn info(&self) -> &DeviceInfo;
+    fn handle(&self) -> u32;
     fn limits(&self) -> Limits;
     fn port(&self, number: u8) -> Result<Box<dyn Port>>;
     /// Readable while [`Context::next_event`] has something to say.
@@ -83,16 +92,51 @@ pub trait Context: Send + Sync {
         token: u64,
     ) -> Result<Arc<dyn CompletionQueue>>;
 
+    /// A domain that another holder of the context has created.
+    fn import_domain(self: Arc<Self>, _handle: u32) -> Result<Arc<dyn Domain>> {
+        Err(Error::unsupported("importing a domain"))
+    }
+    /// Nanoseconds, as completions have them.
+    fn clock(&self) -> Result<u64> {
+        Err(Error::unsupported("reading the clock"))
+    }
+    fn open_memory(self: Arc<Self>, _request: MemoryRequest) -> Result<Arc<dyn AdapterMemory>> {
+        Err(Error::unsupported("memory of the adapter's own"))
+    }
+    /// All who give the same file get the same domain.
+    fn open_xrc_domain(
+        self: Arc<Self>,
+        _file: Option<BorrowedFd<'_>>,
+        _create: bool,
+        _exclusive: bool,
+    ) -> Result<Arc<dyn XrcDomain>> {
+        Err(Error::unsupported("XRC"))
+    }
+    fn create_event_queue(
+        self: Arc<Self>,
+        _entries: u32,
+        _kind: EventQueueKind,
+    ) -> Result<Box<dyn EventQueue>> {
+        Err(Error::unsupported("event queues"))
+    }
+    /// `request` travels as the command's trailer, and only the adapter knows what it means.
+    fn vendor_call(&self, _request: &[u8]) -> Result<Vec<u8>> {
+        Err(Error::unsupported("vendor calls"))
+    }
     /// Destroys whatever objects remain.
     fn close(&self) -> Result<()>;
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Registration<'a> {
+    /// With a source, the offset into that.
     pub address: u64,
     pub length: u64,
     pub iova: u64,
     pub access: Access,
+    pub flags: RegionFlags,
+    /// The handle of a region or of [`AdapterMemory`], whose pages are to be shared.
+    pub source: Option<u32>,
     /// Every part of the range that lies in [`SharedPages`], in order of address.
     pub extents: &'a [Extent],
 }
@@ -123,6 +167,35 @@ pub trait Domain: Send + Sync {
     /// write it if `access` allows. The pages behind the extents must live that long too.
     unsafe fn register(&self, registration: Registration<'_>) -> Result<Box<dyn Region>>;
 
+    /// The result takes the place of `region`, unless it is an error.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Domain::register`].
+    unsafe fn reregister(
+        &self,
+        region: &dyn Region,
+        registration: Registration<'_>,
+    ) -> Result<Box<dyn Region>>;
+    /// A region of this domain that another holder of the context has registered, and its length.
+    fn import_region(&self, _handle: u32) -> Result<(Box<dyn Region>, u64)> {
+        Err(Error::unsupported("importing a region"))
+    }
+    /// For ranges of on-demand regions.
+    fn prefetch(&self, _ranges: &[Segment], _how: Prefetch) -> Result<()> {
+        Err(Error::unsupported("prefetching"))
+    }
+    fn create_window(&self, kind: WindowKind) -> Result<Box<dyn Window>>;
+    /// A queue that XRC senders name by its number. Its receives report to `completions`.
+    fn create_xrc_queue(
+        &self,
+        _size: QueueSize,
+        _xrc_domain: Arc<dyn XrcDomain>,
+        _completions: Arc<dyn CompletionQueue>,
+        _token: u64,
+    ) -> Result<Arc<dyn SharedReceiveQueue>> {
+        Err(Error::unsupported("XRC"))
+    }
     fn create_address_handle(self: Arc<Self>, address: &Address) -> Result<Box<dyn AddressHandle>>;
     fn create_shared_receive_queue(
         &self,
@@ -169,6 +242,27 @@ pub trait CompletionQueue: Any + Send + Sync {
     /// Hands at most `most` completions to `sink`, which must not use this queue, and counts them.
     fn poll(&self, most: usize, sink: &mut dyn FnMut(&Completion)) -> Result<usize>;
     fn arm(&self, solicited_only: bool);
+    /// Keeps the entries, and fails if they would not fit.
+    fn resize(&self, entries: u32) -> Result<()>;
+    /// An event waits for `count` completions, but no longer than `microseconds`.
+    fn moderate(&self, count: u16, microseconds: u16) -> Result<()>;
+    /// One event, after `count` further completions of any kind.
+    fn arm_after(&self, _count: u32) -> Result<()> {
+        Err(Error::unsupported("an event after several completions"))
+    }
+    /// Counts the completions that wait.
+    fn peek(&self) -> Result<u32> {
+        Err(Error::unsupported("counting completions"))
+    }
+    /// For a queue that no queue pair uses yet.
+    fn keep_times(&self) -> Result<()> {
+        Err(Error::unsupported("the times of completions"))
+    }
+    /// The next completion, and when it was made by [`Context::clock`] if the queue keeps times.
+    fn poll_timed(&self) -> Result<Option<(Completion, u64)>> {
+        let mut found = None;
+        self.poll(1, &mut |completion| found = Some((*completion, 0))).map(|_| found)
+    }
     fn destroy(&self) -> Result<Reported>;
 }
 
@@ -179,6 +273,12 @@ pub trait SharedReceiveQueue: Any + Send + Sync {
     /// Zero once the event has been raised.
     fn limit(&self) -> u32;
     fn set_limit(&self, limit: u32) -> Result<()>;
+    /// Keeps the receives, and fails if they would not fit.
+    fn resize(&self, depth: u32) -> Result<()>;
+    /// Only one for XRC has one.
+    fn number(&self) -> Option<Qpn> {
+        None
+    }
     fn destroy(&self) -> Result<Reported>;
 }
 

@@ -6,20 +6,22 @@
 //! **Internal to softib:** any release may change this crate. Use `softib-access`.
 
 pub mod cm;
+mod extensions;
 mod interface;
 mod management;
 mod pages;
 mod process;
 pub mod soft;
 
+pub use extensions::*;
 pub use interface::*;
 pub use management::*;
 pub use pages::SharedPages;
 pub use process::{ForkLocal, Uncancellable, lock};
 pub use softib_device::memory::Extent;
 pub use softib_device::protocol::{
-    AgentSetup, ControllerProfile, Correspondent, DeviceInfo, Envelope, PortInfo, PortState,
-    QueueSize, ServiceEntry,
+    AgentSetup, ControllerProfile, Correspondent, DeviceInfo, Envelope, EventQueueKind, PortInfo,
+    PortState, QueueSize, RegionFlags, ServiceEntry, VendorRequest, WindowKind, file_of,
 };
-pub use softib_device::shared::{EventKind, PortEvent};
+pub use softib_device::shared::{Arming, EventKind, EventMask, PortEvent, QueuedEvent};
 pub use softib_device::{Errno, Error, Result};

@@ -14,6 +14,7 @@ pub enum Status {
     LocalOperation = 2,
     LocalProtection = 4,
     Flushed = 5,
+    WindowBind = 6,
     BadResponse = 7,
     LocalAccess = 8,
     RemoteInvalidRequest = 9,
@@ -33,6 +34,9 @@ pub enum CompletionKind {
     Read = 2,
     CompareSwap = 3,
     FetchAdd = 4,
+    BindWindow = 5,
+    LocalInvalidate = 6,
+    AtomicWrite = 9,
     Receive = 128,
     /// A receive that a write with immediate data used up.
     ReceiveWrite = 129,
@@ -54,6 +58,10 @@ bitflags! {
         /// The first 40 bytes of the buffer hold a global route header.
         const GLOBAL = 1;
         const IMMEDIATE = 2;
+        /// In place of immediate data it has the key that the message invalidated.
+        const INVALIDATED = 8;
+        /// It is from the XRC receive queue whose number is its source.
+        const SHARED = 0x40;
         const SOLICITED = 0x80;
     }
 }

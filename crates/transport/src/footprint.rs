@@ -38,6 +38,7 @@ impl Footprint {
             Operation::Read => {
                 (traffic(1, RANGE), traffic(packets, payload + SYNDROME * packets.min(2)))
             }
+            Operation::AtomicWrite => (traffic(1, RANGE + payload), traffic(1, SYNDROME)),
             operation if operation.is_atomic() => {
                 (traffic(1, ATOMIC), traffic(1, SYNDROME + ORIGINAL))
             }

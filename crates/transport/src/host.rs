@@ -1,8 +1,10 @@
 //! What a queue pair needs from the adapter around it.
 
-use softib_wire::Pkey;
+use std::task::Poll;
 
-use crate::{Access, Atomic, Completion, ReceiveRequest, Segment, SendRequest, pieces};
+use softib_wire::{Pkey, Qpn};
+
+use crate::{Access, Atomic, Completion, ReceiveRequest, Segment, SendRequest, SendWork, pieces};
 
 /// Why memory could not be reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +40,22 @@ pub trait Host {
     fn write(&mut self, range: Segment, needs: Access, bytes: &[u8]) -> Result<(), Fault>;
     /// Changes one word and returns what it held.
     fn update(&mut self, word: Segment, atomic: Atomic) -> Result<u64, Fault>;
+
+    /// Binds or invalidates a window. It is pending while a peer may still be using the old key, and
+    /// is then tried again.
+    fn change_window(&mut self, _work: &SendWork) -> Poll<Result<(), Fault>> {
+        Poll::Ready(Err(Fault::Denied))
+    }
+
+    /// For a message that invalidates a key.
+    fn invalidate(&mut self, _key: u32) -> Result<(), Fault> {
+        Err(Fault::Denied)
+    }
+
+    /// Whether the queues and the domain that it offers now are those of this XRC receive queue.
+    fn has_selected(&self, _shared_queue: Qpn) -> bool {
+        false
+    }
 }
 
 pub(crate) fn gather(

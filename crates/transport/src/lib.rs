@@ -1,4 +1,4 @@
-//! The InfiniBand transport services RC, UC and UD, the connection manager and RMPP, as state machines.
+//! The InfiniBand transport services RC, UC, UD and XRC, the connection manager and RMPP, as state machines.
 //!
 //! Packets and the time go in; packets, completions, events and a deadline come out. Queues and
 //! memory are reached through a [`Host`], so nothing here knows of a socket, a clock or a process.
@@ -28,10 +28,10 @@ pub use footprint::{Footprint, Traffic};
 pub use host::{Event, Fault, Host};
 pub use queue_pair::{Dropped, Outgoing, QueuePair};
 pub use random::Random;
-pub use transition::TransitionError;
+pub use transition::{Role, TransitionError};
 pub use work::{
-    Access, Atomic, Payload, ReceiveRequest, Segment, Segments, SendFlags, SendOpcode, SendRequest,
-    SendWork, pieces, total_length,
+    Access, Atomic, Binding, Payload, ReceiveRequest, Segment, Segments, SendFlags, SendOpcode,
+    SendRequest, SendWork, next_key, pieces, total_length,
 };
 
 /// The longest message. At the smallest MTU it spans a quarter of the sequence numbers.

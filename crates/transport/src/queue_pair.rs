@@ -7,7 +7,7 @@ use softib_wire::{Headers, Mtu, Opcode, Packet, Psn, Qpn, Route, Service};
 use crate::requester::Requester;
 use crate::responder::Responder;
 use crate::{
-    Address, AttributeMask, Attributes, Event, Host, Migration, ReceiveRequest, State,
+    Address, AttributeMask, Attributes, Event, Host, Migration, ReceiveRequest, Role, State,
     TransitionError, transition,
 };
 
@@ -63,6 +63,7 @@ impl Common {
 #[derive(Debug)]
 pub struct QueuePair {
     common: Common,
+    role: Role,
     port_mtu: Mtu,
     requester: Requester,
     responder: Responder,
@@ -74,10 +75,19 @@ impl QueuePair {
         let attributes = Attributes { mtu: port_mtu, ..Attributes::default() };
         Self {
             common: Common { number, service, attributes, has_migrated: false, is_lossy: false },
+            role: Role::Both,
             port_mtu,
             requester: Requester::default(),
             responder: Responder::default(),
         }
+    }
+
+    pub fn with_role(self, role: Role) -> Self {
+        Self { role, ..self }
+    }
+
+    pub fn role(&self) -> Role {
+        self.role
     }
 
     pub fn number(&self) -> Qpn {
@@ -141,13 +151,15 @@ impl QueuePair {
 
     /// Checks a change without making it, and returns the state that it leads to.
     pub fn check(&self, new: &Attributes, mask: AttributeMask) -> Result<State, TransitionError> {
-        transition::check(self.service(), &self.attributes(), new, mask)
+        transition::check(self.service(), self.role, &self.attributes(), new, mask)
     }
 
     /// Makes the whole change or none of it. Going to Reset forgets all work in progress.
     pub fn modify(&mut self, new: &Attributes, mask: AttributeMask) -> Result<(), TransitionError> {
         match self.check(new, mask)? {
-            State::Reset => *self = Self::new(self.number(), self.service(), self.port_mtu),
+            State::Reset => {
+                *self = Self::new(self.number(), self.service(), self.port_mtu).with_role(self.role)
+            }
             State::Error => self.fail(),
             next => {
                 if mask.contains(AttributeMask::PATH_MIG_STATE)
@@ -245,7 +257,12 @@ impl QueuePair {
         if !attributes.state.receives() {
             return Err(Dropped::State);
         }
-        if headers.opcode.service() != self.service() {
+        let missing_half = if headers.opcode.operation().is_response() {
+            Role::Responder
+        } else {
+            Role::Requester
+        };
+        if headers.opcode.service() != self.service() || self.role == missing_half {
             return Err(Dropped::Service);
         }
         if !host.pkey(attributes.port, attributes.pkey_index).admits(headers.pkey) {
@@ -299,6 +316,11 @@ impl QueuePair {
     /// Takes over a receive that someone else claimed and did not fill. It is the next one used.
     pub fn hold(&mut self, receive: ReceiveRequest) {
         self.responder.hold(receive);
+    }
+
+    /// Whether a message has begun and not ended, or a receive is held for one.
+    pub fn is_within_message(&self) -> bool {
+        self.responder.is_within_message()
     }
 
     /// The tickets of the receives that were taken from the host and have not completed.

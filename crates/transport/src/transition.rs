@@ -22,20 +22,34 @@ pub enum TransitionError {
     ReadDepth(u8),
 }
 
+/// An XRC queue pair has only one of the two halves.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    #[default]
+    Both,
+    Requester,
+    Responder,
+}
+
 /// The attributes that a transition requires and those that it allows, if it exists.
-fn rule(service: Service, from: State, to: State) -> Option<(Mask, Mask)> {
+fn rule(service: Service, role: Role, from: State, to: State) -> Option<(Mask, Mask)> {
     use State::*;
     let none = Mask::empty();
     let when = |applies: bool, mask: Mask| if applies { mask } else { none };
-    let reliable = |mask| when(service == Service::Rc, mask);
+    let reliable = |mask| when(service.is_reliable(), mask);
+    let responding = when(
+        service.is_reliable() && role != Role::Requester,
+        Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER,
+    );
     let connected = |mask| when(service != Service::Ud, mask);
 
     let admission = if service == Service::Ud { Mask::QKEY } else { Mask::ACCESS_FLAGS };
     let placement = Mask::PKEY_INDEX | Mask::PORT | admission;
-    let sending = Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_QP_RD_ATOMIC;
+    let sending = Mask::TIMEOUT
+        | when(role != Role::Responder, Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_QP_RD_ATOMIC);
     let tunable = admission
         | connected(Mask::ALT_PATH | Mask::PATH_MIG_STATE)
-        | reliable(Mask::MIN_RNR_TIMER);
+        | responding & Mask::MIN_RNR_TIMER;
 
     Some(match (from, to) {
         (Reset, Error) => return None,
@@ -43,8 +57,7 @@ fn rule(service: Service, from: State, to: State) -> Option<(Mask, Mask)> {
         (Reset, Init) => (placement, none),
         (Init, Init) => (none, placement),
         (Init, ReadyToReceive) => (
-            connected(Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN)
-                | reliable(Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER),
+            connected(Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN) | responding,
             admission | Mask::PKEY_INDEX | connected(Mask::ALT_PATH),
         ),
         (ReadyToReceive, ReadyToSend) => {
@@ -67,6 +80,7 @@ fn rule(service: Service, from: State, to: State) -> Option<(Mask, Mask)> {
 /// Checks a change to a queue pair whose attributes are `current`, and returns its next state.
 pub(crate) fn check(
     service: Service,
+    role: Role,
     current: &Attributes,
     new: &Attributes,
     mask: Mask,
@@ -74,7 +88,7 @@ pub(crate) fn check(
     let from = current.state;
     let to = if mask.contains(Mask::STATE) { new.state } else { from };
     let (required, optional) =
-        rule(service, from, to).ok_or(TransitionError::Impossible { from, to })?;
+        rule(service, role, from, to).ok_or(TransitionError::Impossible { from, to })?;
     let (missing, extra) = (required - mask, mask - required - optional - Mask::STATE);
     if !missing.is_empty() {
         return Err(TransitionError::Missing { from, to, missing });

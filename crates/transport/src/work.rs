@@ -2,7 +2,7 @@
 
 use bitflags::bitflags;
 use smallvec::SmallVec;
-use softib_wire::{Operation, Qpn};
+use softib_wire::{Operation, Qpn, Service};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 use crate::{Address, CompletionKind};
@@ -26,7 +26,7 @@ impl Access {
     #[inline]
     pub const fn needed_for(operation: Operation) -> Self {
         match operation {
-            Operation::Write => Self::REMOTE_WRITE,
+            Operation::Write | Operation::AtomicWrite => Self::REMOTE_WRITE,
             Operation::Read => Self::REMOTE_READ,
             Operation::CompareSwap | Operation::FetchAdd => Self::REMOTE_ATOMIC,
             _ => Self::empty(),
@@ -87,6 +87,10 @@ pub enum SendOpcode {
     Read = 4,
     CompareSwap = 5,
     FetchAdd = 6,
+    LocalInvalidate = 7,
+    BindWindow = 8,
+    SendWithInvalidate = 9,
+    AtomicWrite = 15,
 }
 
 impl SendOpcode {
@@ -94,11 +98,19 @@ impl SendOpcode {
     pub const fn operation(self) -> Operation {
         match self {
             Self::Write | Self::WriteWithImmediate => Operation::Write,
-            Self::Send | Self::SendWithImmediate => Operation::Send,
+            Self::Send | Self::SendWithImmediate | Self::SendWithInvalidate => Operation::Send,
+            Self::LocalInvalidate | Self::BindWindow => Operation::Local,
+            Self::AtomicWrite => Operation::AtomicWrite,
             Self::Read => Operation::Read,
             Self::CompareSwap => Operation::CompareSwap,
             Self::FetchAdd => Operation::FetchAdd,
         }
+    }
+
+    #[inline]
+    pub const fn is_offered_by(self, service: Service) -> bool {
+        service.offers(self.operation())
+            && (service.is_reliable() || !matches!(self, Self::SendWithInvalidate))
     }
 
     #[inline]
@@ -109,14 +121,23 @@ impl SendOpcode {
     /// Whether the message uses up a receive at its target.
     #[inline]
     pub const fn takes_receive(self) -> bool {
-        matches!(self, Self::Send | Self::SendWithImmediate | Self::WriteWithImmediate)
+        matches!(
+            self,
+            Self::Send
+                | Self::SendWithImmediate
+                | Self::SendWithInvalidate
+                | Self::WriteWithImmediate
+        )
     }
 
     #[inline]
     pub const fn completion_kind(self) -> CompletionKind {
         match self {
             Self::Write | Self::WriteWithImmediate => CompletionKind::Write,
-            Self::Send | Self::SendWithImmediate => CompletionKind::Send,
+            Self::Send | Self::SendWithImmediate | Self::SendWithInvalidate => CompletionKind::Send,
+            Self::LocalInvalidate => CompletionKind::LocalInvalidate,
+            Self::BindWindow => CompletionKind::BindWindow,
+            Self::AtomicWrite => CompletionKind::AtomicWrite,
             Self::Read => CompletionKind::Read,
             Self::CompareSwap => CompletionKind::CompareSwap,
             Self::FetchAdd => CompletionKind::FetchAdd,
@@ -146,6 +167,7 @@ pub struct SendWork {
     pub opcode: SendOpcode,
     pub flags: SendFlags,
     pub padding: [u8; 6],
+    /// Or the key to invalidate.
     pub immediate: u32,
 
     /// Reads, writes and atomics.
@@ -154,13 +176,52 @@ pub struct SendWork {
     pub compare: u64,
     pub swap_or_add: u64,
 
-    /// Datagrams.
+    /// Datagrams. For XRC, the number of the shared receive queue.
     pub destination: Qpn,
     pub qkey: u32,
     pub address: Address,
 }
 
+/// The key that follows this one for the same region or window.
+pub const fn next_key(key: u32) -> u32 {
+    key & !0xff | key.wrapping_add(1) & 0xff
+}
+
+/// What a window is to be bound to. A length of zero unbinds one of type 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Binding {
+    /// The key that it is to have.
+    pub key: u32,
+    /// The handles of both, which the adapter knows them by.
+    pub window: u32,
+    pub region: u32,
+    pub address: u64,
+    pub length: u64,
+    pub access: Access,
+    pub is_zero_based: bool,
+}
+
 impl SendWork {
+    /// A request to bind keeps its values in the fields of an atomic.
+    pub fn set_binding(&mut self, binding: Binding) {
+        (self.opcode, self.remote_key, self.remote_address, self.compare) =
+            (SendOpcode::BindWindow, binding.key, binding.address, binding.length);
+        self.swap_or_add = u64::from(binding.window) << 32 | u64::from(binding.region);
+        self.immediate = binding.access.bits() << 1 | u32::from(binding.is_zero_based);
+    }
+
+    pub fn binding(&self) -> Binding {
+        Binding {
+            key: self.remote_key,
+            window: (self.swap_or_add >> 32) as u32,
+            region: self.swap_or_add as u32,
+            address: self.remote_address,
+            length: self.compare,
+            access: Access::from_bits_truncate(self.immediate >> 1),
+            is_zero_based: self.immediate & 1 == 1,
+        }
+    }
+
     #[inline]
     pub const fn remote(&self, length: u32) -> Segment {
         Segment { address: self.remote_address, length, key: self.remote_key }

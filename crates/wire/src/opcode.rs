@@ -12,18 +12,25 @@ pub enum Service {
     Uc = 1,
     /// Unreliable datagram.
     Ud = 3,
+    /// Extended reliable connection, whose requests each name a shared receive queue.
+    Xrc = 5,
 }
 
 impl Service {
     pub fn from_code(code: u8) -> Option<Self> {
-        [Self::Rc, Self::Uc, Self::Ud].into_iter().find(|service| *service as u8 == code)
+        [Self::Rc, Self::Uc, Self::Ud, Self::Xrc].into_iter().find(|service| *service as u8 == code)
+    }
+
+    #[inline]
+    pub const fn is_reliable(self) -> bool {
+        matches!(self, Self::Rc | Self::Xrc)
     }
 
     #[inline]
     pub const fn offers(self, operation: Operation) -> bool {
         match self {
-            Self::Rc => true,
-            Self::Uc => matches!(operation, Operation::Send | Operation::Write),
+            Self::Rc | Self::Xrc => true,
+            Self::Uc => matches!(operation, Operation::Send | Operation::Write | Operation::Local),
             Self::Ud => matches!(operation, Operation::Send),
         }
     }
@@ -36,6 +43,9 @@ pub enum Operation {
     Read,
     CompareSwap,
     FetchAdd,
+    AtomicWrite,
+    /// Binding or invalidating a window, for which no packet is sent.
+    Local,
     ReadResponse,
     Acknowledge,
     AtomicAcknowledge,
@@ -55,6 +65,12 @@ impl Operation {
     #[inline]
     pub const fn fetches(self) -> bool {
         self.is_atomic() || matches!(self, Self::Read)
+    }
+
+    /// Whether it gets a response of its own, which no acknowledgement stands in for.
+    #[inline]
+    pub const fn is_answered(self) -> bool {
+        self.fetches() || matches!(self, Self::AtomicWrite)
     }
 }
 
@@ -87,45 +103,73 @@ impl Position {
     }
 }
 
-/// Operation, position and immediate data, indexed by an opcode's low five bits.
-const TABLE: [(Operation, Position, bool); 21] = {
+/// What the word after the other headers is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Word {
+    Absent,
+    Immediate,
+    KeyToInvalidate,
+}
+
+/// Indexed by an opcode's low five bits.
+const TABLE: [Option<(Operation, Position, Word)>; 32] = {
     use Operation::*;
     use Position::*;
-    [
-        (Send, First, false),
-        (Send, Middle, false),
-        (Send, Last, false),
-        (Send, Last, true),
-        (Send, Only, false),
-        (Send, Only, true),
-        (Write, First, false),
-        (Write, Middle, false),
-        (Write, Last, false),
-        (Write, Last, true),
-        (Write, Only, false),
-        (Write, Only, true),
-        (Read, Only, false),
-        (ReadResponse, First, false),
-        (ReadResponse, Middle, false),
-        (ReadResponse, Last, false),
-        (ReadResponse, Only, false),
-        (Acknowledge, Only, false),
-        (AtomicAcknowledge, Only, false),
-        (CompareSwap, Only, false),
-        (FetchAdd, Only, false),
-    ]
+    use Word::*;
+    let rows = [
+        (0x00, Send, First, Absent),
+        (0x01, Send, Middle, Absent),
+        (0x02, Send, Last, Absent),
+        (0x03, Send, Last, Immediate),
+        (0x04, Send, Only, Absent),
+        (0x05, Send, Only, Immediate),
+        (0x06, Write, First, Absent),
+        (0x07, Write, Middle, Absent),
+        (0x08, Write, Last, Absent),
+        (0x09, Write, Last, Immediate),
+        (0x0a, Write, Only, Absent),
+        (0x0b, Write, Only, Immediate),
+        (0x0c, Read, Only, Absent),
+        (0x0d, ReadResponse, First, Absent),
+        (0x0e, ReadResponse, Middle, Absent),
+        (0x0f, ReadResponse, Last, Absent),
+        (0x10, ReadResponse, Only, Absent),
+        (0x11, Acknowledge, Only, Absent),
+        (0x12, AtomicAcknowledge, Only, Absent),
+        (0x13, CompareSwap, Only, Absent),
+        (0x14, FetchAdd, Only, Absent),
+        (0x16, Send, Last, KeyToInvalidate),
+        (0x17, Send, Only, KeyToInvalidate),
+        (0x1d, AtomicWrite, Only, Absent),
+    ];
+    let (mut table, mut index) = ([None; _], 0);
+    while index < rows.len() {
+        let (code, operation, position, word) = rows[index];
+        table[code] = Some((operation, position, word));
+        index += 1;
+    }
+    table
 };
 
 /// A combination of service, operation and position that exists on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Opcode {
     service: Service,
-    row: u8,
+    code: u8,
+    operation: Operation,
+    position: Position,
+    word: Word,
 }
 
 impl Opcode {
     /// A UD send with no immediate data.
-    pub const DATAGRAM: Self = Self { service: Service::Ud, row: 4 };
+    pub const DATAGRAM: Self = Self {
+        service: Service::Ud,
+        code: 4,
+        operation: Operation::Send,
+        position: Position::Only,
+        word: Word::Absent,
+    };
 
     pub fn new(
         service: Service,
@@ -133,20 +177,34 @@ impl Opcode {
         position: Position,
         immediate: bool,
     ) -> Option<Self> {
-        let row = TABLE.iter().position(|row| *row == (operation, position, immediate))?;
-        Self::from_byte((service as u8) << 5 | row as u8)
+        Self::find(
+            service,
+            (operation, position, if immediate { Word::Immediate } else { Word::Absent }),
+        )
+    }
+
+    /// The end of a send that invalidates a key.
+    pub fn invalidating(service: Service, position: Position) -> Option<Self> {
+        Self::find(service, (Operation::Send, position, Word::KeyToInvalidate))
+    }
+
+    fn find(service: Service, wanted: (Operation, Position, Word)) -> Option<Self> {
+        Self::from_byte(
+            (service as u8) << 5 | TABLE.iter().position(|row| *row == Some(wanted))? as u8,
+        )
     }
 
     pub fn from_byte(byte: u8) -> Option<Self> {
-        let (service, row) = (Service::from_code(byte >> 5)?, byte & 0x1f);
-        let &(operation, position, _) = TABLE.get(usize::from(row))?;
-        let exists =
-            service.offers(operation) && (service != Service::Ud || position == Position::Only);
-        exists.then_some(Self { service, row })
+        let (service, code) = (Service::from_code(byte >> 5)?, byte & 0x1f);
+        let (operation, position, word) = TABLE[usize::from(code)]?;
+        let exists = service.offers(operation)
+            && (service != Service::Ud || position == Position::Only)
+            && (service.is_reliable() || word != Word::KeyToInvalidate);
+        exists.then_some(Self { service, code, operation, position, word })
     }
 
     pub const fn to_byte(self) -> u8 {
-        (self.service as u8) << 5 | self.row
+        (self.service as u8) << 5 | self.code
     }
 
     pub const fn service(self) -> Service {
@@ -154,19 +212,35 @@ impl Opcode {
     }
 
     pub const fn operation(self) -> Operation {
-        TABLE[self.row as usize].0
+        self.operation
     }
 
     pub const fn position(self) -> Position {
-        TABLE[self.row as usize].1
+        self.position
     }
 
     pub const fn has_immediate(self) -> bool {
-        TABLE[self.row as usize].2
+        matches!(self.word, Word::Immediate)
+    }
+
+    pub const fn invalidates(self) -> bool {
+        matches!(self.word, Word::KeyToInvalidate)
+    }
+
+    pub(crate) const fn has_word(self) -> bool {
+        !matches!(self.word, Word::Absent)
+    }
+
+    /// Whether the XRC header follows.
+    pub const fn has_shared_queue(self) -> bool {
+        matches!(self.service, Service::Xrc) && !self.operation.is_response()
     }
 
     pub const fn has_payload(self) -> bool {
-        matches!(self.operation(), Operation::Send | Operation::Write | Operation::ReadResponse)
+        matches!(
+            self.operation(),
+            Operation::Send | Operation::Write | Operation::AtomicWrite | Operation::ReadResponse
+        )
     }
 
     /// Whether the datagram header (DETH) follows.
@@ -176,7 +250,8 @@ impl Opcode {
 
     /// Whether the RDMA header (RETH) follows.
     pub(crate) const fn has_range(self) -> bool {
-        matches!(self.operation(), Operation::Write | Operation::Read) && self.position().starts()
+        matches!(self.operation(), Operation::Write | Operation::Read | Operation::AtomicWrite)
+            && self.position().starts()
     }
 
     /// Whether the acknowledgement header (AETH) follows.
@@ -191,6 +266,7 @@ impl Opcode {
             + 28 * self.operation().is_atomic() as usize
             + 4 * self.has_syndrome() as usize
             + 8 * matches!(self.operation(), Operation::AtomicAcknowledge) as usize
-            + 4 * self.has_immediate() as usize
+            + 4 * self.has_word() as usize
+            + 4 * self.has_shared_queue() as usize
     }
 }

@@ -9,7 +9,7 @@ pub const ICRC_LEN: usize = 4;
 pub enum ParseError {
     #[error("the packet ends inside its headers or padding")]
     Truncated,
-    #[error("opcode {0:#04x} is not one of RC, UC or UD")]
+    #[error("opcode {0:#04x} is not one of RC, UC, UD or XRC")]
     Opcode(u8),
     #[error("transport version {0} is not 0")]
     Version(u8),
@@ -53,7 +53,10 @@ pub struct Headers {
     pub message_count: u32,
     pub original: u64,
 
+    /// Or the key to invalidate.
     pub immediate: u32,
+    /// XRC requests.
+    pub shared_queue: Qpn,
 }
 
 impl Headers {
@@ -79,6 +82,7 @@ impl Headers {
             message_count: 0,
             original: 0,
             immediate: 0,
+            shared_queue: Qpn::new(0),
         }
     }
 }
@@ -122,6 +126,9 @@ impl<'a> Packet<'a> {
             ack_requested: sequence & 1 << 31 != 0,
             ..Headers::new(opcode, pkey, Qpn::new(destination), Psn::new(sequence))
         };
+        if opcode.has_shared_queue() {
+            headers.shared_queue = Qpn::new(take_u32(rest)?);
+        }
         if opcode.has_source() {
             (headers.qkey, headers.source) = (take_u32(rest)?, Qpn::new(take_u32(rest)?));
         }
@@ -143,7 +150,7 @@ impl<'a> Packet<'a> {
         if opcode.operation() == Operation::AtomicAcknowledge {
             headers.original = take_u64(rest)?;
         }
-        if opcode.has_immediate() {
+        if opcode.has_word() {
             headers.immediate = take_u32(rest)?;
         }
 
@@ -176,6 +183,9 @@ impl<'a> Packet<'a> {
         out.extend(headers.pkey.0.to_be_bytes());
         out.extend((congestion | headers.destination.get()).to_be_bytes());
         out.extend((u32::from(headers.ack_requested) << 31 | headers.psn.get()).to_be_bytes());
+        if opcode.has_shared_queue() {
+            out.extend(headers.shared_queue.get().to_be_bytes());
+        }
         if opcode.has_source() {
             out.extend(headers.qkey.to_be_bytes());
             out.extend(headers.source.get().to_be_bytes());
@@ -198,7 +208,7 @@ impl<'a> Packet<'a> {
         if opcode.operation() == Operation::AtomicAcknowledge {
             out.extend(headers.original.to_be_bytes());
         }
-        if opcode.has_immediate() {
+        if opcode.has_word() {
             out.extend(headers.immediate.to_be_bytes());
         }
         out.extend_from_slice(self.payload);

@@ -51,6 +51,8 @@ pub struct Ledger {
     adoptions: HashMap<u64, Adoption>,
     placements: BTreeMap<usize, Placement>,
     pub has_adopted: bool,
+    /// The leases of on-demand regions, and their owners.
+    pub on_demand: HashMap<u64, u64>,
 }
 
 impl Open<'_> {
@@ -121,7 +123,9 @@ impl Open<'_> {
 
     fn adopt(&mut self, id: u64, context: &dyn Context, bytes: &Range<usize>) -> Option<()> {
         let candidate = eligibility::untouched(bytes, self.touched)?;
-        let wanted = self.has_room(candidate.len()) && eligibility::is_enabled();
+        let wanted = self.has_room(candidate.len())
+            && self.ledger.on_demand.is_empty()
+            && eligibility::is_enabled();
         let status = wanted.then(mappings::status)?.filter(|status| !status.pinned)?;
         let chosen = eligibility::choose(&candidate)?;
         let pages = context.allocate(chosen.len()).ok()?;
@@ -192,6 +196,7 @@ impl Open<'_> {
     pub(super) fn leave(&mut self, ids: &[u64]) {
         let mut released = false;
         for &id in ids {
+            released |= self.ledger.on_demand.remove(&id).is_some();
             for adoption in self
                 .ledger
                 .regions
@@ -205,7 +210,7 @@ impl Open<'_> {
                 });
             }
         }
-        if released {
+        if released && self.ledger.on_demand.is_empty() {
             self.give_back_unused();
         }
     }

@@ -86,9 +86,7 @@ pub fn lease(
     address: usize,
     length: usize,
 ) -> Result<(Lease, Vec<Extent>)> {
-    // Unique across a fork too, so that an inherited lease matches nothing in the child.
-    static LAST_ID: AtomicU64 = AtomicU64::new(0);
-    let lease = Lease(LAST_ID.fetch_add(1, Relaxed));
+    let lease = Lease::new();
     let is_plausible = (1..=context.limits().region_size).contains(&(length as u64))
         && pages_around(address, length).is_some_and(|pages| mappings::is_mapped(&pages));
     if !is_plausible {
@@ -102,7 +100,23 @@ pub fn lease(
     Ok((lease, extents.ok_or(Error::new(Errno::NOMEM, "cannot read the process's mappings"))?))
 }
 
+/// Enters an on-demand region. Peers reach its pages by address at any time, so while it lasts no
+/// page is moved, in or out.
+pub fn suspend(owner: u64) -> Lease {
+    let lease = Lease::new();
+    if let Some(mut open) = STATE.get().open() {
+        open.ledger.on_demand.insert(lease.0, owner);
+    }
+    lease
+}
+
 impl Lease {
+    fn new() -> Self {
+        // Unique across a fork too, so that an inherited lease matches nothing in the child.
+        static LAST_ID: AtomicU64 = AtomicU64::new(0);
+        Self(LAST_ID.fetch_add(1, Relaxed))
+    }
+
     /// Lets the region be revoked if memory that it reaches by address is unmapped.
     pub fn bind(&self, region: &Arc<dyn Region>) {
         if let Some(mut open) = STATE.get().open() {
@@ -122,7 +136,10 @@ impl Drop for Lease {
 /// Ends the leases of a context that was closed with regions still in it.
 pub fn release_all(owner: u64) {
     if let Some(mut open) = STATE.peek().and_then(State::open) {
-        let ids = open.ledger.regions.owned_by(owner);
+        let mut ids = open.ledger.regions.owned_by(owner);
+        ids.extend(
+            open.ledger.on_demand.iter().filter(|(_, other)| **other == owner).map(|(id, _)| *id),
+        );
         open.leave(&ids);
     }
 }

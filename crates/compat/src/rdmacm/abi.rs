@@ -10,7 +10,7 @@ use crate::entry::{List, Object};
 use crate::verbs::abi::{RawGid, UserContext, ibv_ah_attr};
 use crate::verbs::completions::{self, CompletionQueue};
 use crate::verbs::devices::Context;
-use crate::verbs::memory::Domain;
+use crate::verbs::domains::Domain;
 use crate::verbs::queue_pairs::QueuePair;
 use crate::verbs::shared_receives::SharedReceiveQueue;
 

@@ -9,7 +9,7 @@ use softib_wire::Guid;
 
 use crate::entry::{Object, Out, free, malloc_copy};
 use crate::verbs::devices::{Context, device_for, ibv_open_device};
-use crate::verbs::memory::{Domain, ibv_alloc_pd};
+use crate::verbs::domains::{Domain, ibv_alloc_pd};
 
 /// The tokens of objects that are never destroyed.
 #[derive(Default)]

@@ -85,6 +85,7 @@ pub fn wrap(
         Service::Rc => RC,
         Service::Uc => RC + 1,
         Service::Ud => UD,
+        Service::Xrc => return Err(Error::unsupported("XRC ids")),
     };
     let c = rdma_cm_id {
         channel: channel.into(),

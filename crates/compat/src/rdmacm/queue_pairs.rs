@@ -18,7 +18,7 @@ use crate::verbs::completions::{
     Channel, CompletionQueue, ibv_create_comp_channel, ibv_create_cq, ibv_destroy_comp_channel,
     ibv_destroy_cq,
 };
-use crate::verbs::memory::Domain;
+use crate::verbs::domains::Domain;
 use crate::verbs::queue_pairs::{
     QueuePair, c_attributes, create_qp_ex, ibv_create_qp, ibv_destroy_qp, state,
 };

@@ -8,8 +8,11 @@ use softib_transport::Segment;
 
 use super::completions::{Channel, CompletionQueue};
 use super::devices::{Context, Device};
-use super::memory::Domain;
+use super::domains::{Domain, ThreadDomain};
+use super::memory::Region;
 use super::shared_receives::SharedReceiveQueue;
+use super::windows::Window;
+use super::xrc::XrcDomain;
 use crate::entry::{List, Object};
 use crate::layout::{CCondition, CMutex};
 
@@ -67,13 +70,29 @@ c_structs! {
 
     struct verbs_context {
         query_port: Function,
-        _newer: [usize; 24],
+        advise_mr: Function,
+        alloc_null_mr: Function,
+        _counters: [usize; 4],
+        reg_dm_mr: Function,
+        alloc_dm: Function,
+        free_dm: Function,
+        _ethernet: [usize; 4],
+        alloc_parent_domain: Function,
+        dealloc_td: Function,
+        alloc_td: Function,
+        modify_cq: Function,
+        _tags_and_work_queues: [usize; 6],
+        query_rt_values: Function,
         create_cq_ex: Function,
         _private: usize,
         query_device_ex: Function,
-        _flows: [usize; 5],
+        _flows: [usize; 4],
+        open_qp: Function,
         create_qp_ex: Function,
-        _xrc: [usize; 4],
+        get_srq_num: Function,
+        create_srq_ex: Function,
+        open_xrcd: Function,
+        close_xrcd: Function,
         _placeholder: u64,
         sz: usize,
         context: ibv_context,
@@ -103,7 +122,9 @@ c_structs! {
         max_qp_init_rd_atom: u32,
         max_ee_init_rd_atom: u32,
         atomic_cap: u32,
-        _absent_features: [u32; 5],
+        _end_to_end: [u32; 2],
+        max_mw: u32,
+        _raw: [u32; 2],
         max_mcast_grp: u32,
         max_mcast_qp_attach: u32,
         max_total_mcast_qp_attach: u32,
@@ -119,9 +140,17 @@ c_structs! {
 
     struct ibv_device_attr_ex {
         orig_attr: ibv_device_attr,
-        _paging_and_clock: [u64; 6],
+        comp_mask: u32,
+        general_caps as "odp_caps.general_caps": u64,
+        transport_caps as "odp_caps.per_transport_caps": [u32; 3],
+        completion_timestamp_mask: u64,
+        hca_core_clock: u64,
         device_cap_flags_ex: u64,
-        _offloads: [u32; 27],
+        _offloads: [u32; 20],
+        cq_mod_caps: [u16; 2],
+        max_dm_size: u64,
+        pci_atomic_caps: [u16; 3],
+        xrc_odp_caps: u32,
         phys_port_cnt_ex: u32,
     }
 
@@ -192,7 +221,7 @@ c_structs! {
         channel: Object<Channel>,
         cq_context: UserContext,
         handle: u32,
-        cqe: u32,
+        cqe: std::sync::atomic::AtomicU32,
         mutex: CMutex,
         cond: CCondition,
         _acknowledged: [u32; 2],
@@ -212,7 +241,9 @@ c_structs! {
         read_slid: Function,
         read_sl: Function,
         read_dlid_path_bits: Function,
-        _absent_fields: [usize; 5],
+        read_completion_ts: Function,
+        _absent_fields: [usize; 3],
+        read_completion_wallclock_ns: Function,
     }
 
     struct ibv_cq_init_attr_ex {
@@ -223,7 +254,7 @@ c_structs! {
         wc_flags: u64,
         comp_mask: u32,
         flags: u32,
-        parent_domain: usize,
+        parent_domain: Object<Domain>,
     }
 
     #[derive(Clone, Copy, Default)]
@@ -281,7 +312,7 @@ c_structs! {
         sq_sig_all: c_int,
         comp_mask: u32,
         pd: Object<Domain>,
-        xrcd: usize,
+        xrcd: Object<XrcDomain>,
         create_flags: u32,
         _ethernet: [u32; 11],
         send_ops_flags: u64,
@@ -372,7 +403,41 @@ c_structs! {
         send_flags: u32,
         imm_data: u32,
         wr: SendTarget,
-        _xrc_and_windows: [u64; 7],
+        remote_srqn as "qp_type.xrc.remote_srqn": u32,
+        mw as "bind_mw.mw": Object<Window>,
+        rkey as "bind_mw.rkey": u32,
+        bind_info as "bind_mw.bind_info": ibv_mw_bind_info,
+    }
+
+    struct ibv_mw { context: Object<Context>, pd: Object<Domain>, rkey: Cell<u32>, handle: u32, kind as "type": u32 }
+
+    struct ibv_mw_bind_info { mr: Object<Region>, addr: u64, length: u64, mw_access_flags: u32 }
+
+    struct ibv_mw_bind { wr_id: u64, send_flags: u32, bind_info: ibv_mw_bind_info }
+
+    struct ibv_alloc_dm_attr { length: u64, log_align_req: u32, comp_mask: u32 }
+
+    struct ibv_dm { context: Object<Context>, memcpy_to_dm: Function, memcpy_from_dm: Function, comp_mask: u32, handle: u32 }
+
+    struct ibv_parent_domain_init_attr { pd: Object<Domain>, td: Object<ThreadDomain>, comp_mask: u32, _allocators: [usize; 3] }
+
+    struct ibv_modify_cq_attr { attr_mask: u32, count as "moderate.cq_count": u16, period as "moderate.cq_period": u16 }
+
+    struct ibv_values_ex { comp_mask: u32, raw_clock: libc::timespec }
+
+    struct ibv_xrcd_init_attr { comp_mask: u32, fd: c_int, oflags: c_int }
+
+    struct ibv_qp_open_attr { comp_mask: u32, qp_num: u32, xrcd: Object<XrcDomain>, qp_context: *mut c_void, qp_type: u32 }
+
+    struct ibv_srq_init_attr_ex {
+        srq_context: *mut c_void,
+        attr: ibv_srq_attr,
+        comp_mask: u32,
+        srq_type: u32,
+        pd: Object<Domain>,
+        xrcd: Object<XrcDomain>,
+        cq: Object<CompletionQueue>,
+        _tag_matching: [u32; 2],
     }
 
     struct ibv_recv_wr { wr_id: u64, next: Object<ibv_recv_wr>, sg_list: List<Segment>, num_sge: c_int }
@@ -408,54 +473,4 @@ pub struct DatagramTarget {
     pub ah: Object<super::addresses::AddressHandle>,
     pub remote_qpn: u32,
     pub remote_qkey: u32,
-}
-
-#[test]
-fn shared_types_have_the_values_and_layouts_of_the_installed_header() {
-    use std::mem::offset_of;
-
-    use softib_transport::*;
-    use softib_wire::Mtu;
-
-    let in_union = |offset: usize| (offset_of!(ibv_send_wr, wr) + offset) as u64;
-    let mut facts: Vec<_> = [
-        ("sizeof(struct ibv_sge)", size_of::<Segment>() as u64),
-        ("offsetof(struct ibv_sge, lkey)", offset_of!(Segment, key) as u64),
-        ("sizeof(struct ibv_cq)", offset_of!(ibv_cq_ex, comp_mask) as u64),
-        ("offsetof(struct ibv_send_wr, wr.rdma.rkey)", in_union(offset_of!(RdmaTarget, rkey))),
-        ("offsetof(struct ibv_send_wr, wr.atomic.swap)", in_union(offset_of!(AtomicTarget, swap))),
-        ("offsetof(struct ibv_send_wr, wr.atomic.rkey)", in_union(offset_of!(AtomicTarget, rkey))),
-        (
-            "offsetof(struct ibv_send_wr, wr.ud.remote_qkey)",
-            in_union(offset_of!(DatagramTarget, remote_qkey)),
-        ),
-        ("IBV_MTU_4096", Mtu::B4096 as u64),
-        ("IBV_QPS_SQE", State::SendQueueError as u64),
-        ("IBV_WR_ATOMIC_FETCH_AND_ADD", SendOpcode::FetchAdd as u64),
-        ("IBV_WC_RECV_RDMA_WITH_IMM", CompletionKind::ReceiveWrite as u64),
-        ("IBV_WC_FETCH_ADD", CompletionKind::FetchAdd as u64),
-        ("IBV_WC_GRH", CompletionFlags::GLOBAL.bits().into()),
-        ("IBV_WC_WITH_IMM", CompletionFlags::IMMEDIATE.bits().into()),
-        ("IBV_WC_LOC_QP_OP_ERR", Status::LocalOperation as u64),
-        ("IBV_WC_BAD_RESP_ERR", Status::BadResponse as u64),
-        ("IBV_WC_RNR_RETRY_EXC_ERR", Status::RnrRetryExceeded as u64),
-    ]
-    .map(|(expression, value)| (expression.to_owned(), value))
-    .into();
-    facts.extend(
-        AttributeMask::all()
-            .iter_names()
-            .map(|(name, bit)| (format!("IBV_QP_{name}"), bit.bits().into())),
-    );
-    facts.extend(
-        Access::all()
-            .iter_names()
-            .map(|(name, bit)| (format!("IBV_ACCESS_{name}"), bit.bits().into())),
-    );
-    facts.extend(
-        SendFlags::all()
-            .iter_names()
-            .map(|(name, bit)| (format!("IBV_SEND_{name}"), bit.bits().into())),
-    );
-    crate::layout::assert_in_c("infiniband/verbs.h", facts);
 }

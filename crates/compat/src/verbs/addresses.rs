@@ -6,13 +6,14 @@ use softib_wire::{Gid, GlobalRoute, Lid};
 
 use super::abi::{RawGid, ibv_ah, ibv_ah_attr, ibv_global_route, ibv_wc};
 use super::devices::Context;
-use super::memory::Domain;
+use super::domains::{Domain, Users};
 use crate::entry::{Code, Object, Out, Value, given};
 
 #[repr(C)]
 pub struct AddressHandle {
     c: ibv_ah,
     pub inner: Box<dyn softib_provider::AddressHandle>,
+    _domain: Users,
 }
 
 impl From<&ibv_ah_attr> for Address {
@@ -100,7 +101,11 @@ fn create(pd: Object<Domain>, address: &Address) -> Result<Object<AddressHandle>
     let domain = pd.get()?;
     let inner = domain.inner.clone().create_address_handle(address)?;
     Object::create(|_| {
-        Ok(AddressHandle { c: ibv_ah { context: domain.c.context, pd, handle: 0 }, inner })
+        Ok(AddressHandle {
+            c: ibv_ah { context: domain.c.context, pd, handle: 0 },
+            inner,
+            _domain: domain.users.clone(),
+        })
     })
 }
 

@@ -5,12 +5,16 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::UNIX_EPOCH;
 
 use softib_provider::{Errno, Error, Result};
 use softib_transport::{Completion, CompletionFlags};
 
-use super::abi::{Function, ibv_comp_channel, ibv_cq_ex, ibv_cq_init_attr_ex, ibv_wc};
+use super::abi::{
+    Function, ibv_comp_channel, ibv_cq_ex, ibv_cq_init_attr_ex, ibv_modify_cq_attr, ibv_wc,
+};
 use super::devices::Context;
+use super::domains::Users;
 use crate::entry::{Code, Object, Out, Value, fail, given};
 use crate::waiting::{Acknowledgements, wait_for};
 
@@ -30,6 +34,8 @@ pub struct CompletionQueue {
     pub acknowledged: Acknowledgements,
     /// What the extended interface has polled last. `c.mutex` is held from start to end of a batch.
     current: Cell<ibv_wc>,
+    time: Cell<u64>,
+    _domain: Option<Users>,
 }
 
 impl From<&Completion> for ibv_wc {
@@ -41,10 +47,20 @@ impl From<&Completion> for ibv_wc {
             opcode: completion.kind as u32,
             vendor_err: 0,
             byte_len: completion.length,
-            imm_data: completion.immediate.to_be(),
+            imm_data: if completion.flags.contains(CompletionFlags::INVALIDATED) {
+                completion.immediate
+            } else {
+                completion.immediate.to_be()
+            },
             qp_num: completion.queue_pair.get(),
-            src_qp: completion.source.get(),
-            wc_flags: (completion.flags - CompletionFlags::SOLICITED).bits().into(),
+            src_qp: if completion.flags.contains(CompletionFlags::SHARED) {
+                0
+            } else {
+                completion.source.get()
+            },
+            wc_flags: (completion.flags - CompletionFlags::SOLICITED - CompletionFlags::SHARED)
+                .bits()
+                .into(),
             pkey_index: completion.pkey_index.into(),
             slid: completion.source_lid.0,
             sl: completion.service_level,
@@ -69,6 +85,7 @@ fn create(
     user_context: *mut c_void,
     channel: Object<Channel>,
     vector: u32,
+    domain: Option<Users>,
 ) -> Result<Object<CompletionQueue>> {
     if vector >= VECTORS {
         return Err(Error::invalid(format!("there is no completion vector {vector}")));
@@ -83,7 +100,7 @@ fn create(
             channel,
             cq_context: user_context.into(),
             handle: inner.handle(),
-            cqe: inner.capacity(),
+            cqe: inner.capacity().into(),
             mutex: Default::default(),
             cond: Default::default(),
             _acknowledged: [0; _],
@@ -103,9 +120,18 @@ fn create(
             read_slid: reader!(slid),
             read_sl: reader!(sl),
             read_dlid_path_bits: reader!(dlid_path_bits),
+            read_completion_ts: read_time as Function,
             _absent_fields: [0; _],
+            read_completion_wallclock_ns: read_wall_time as Function,
         };
-        Ok(CompletionQueue { c, inner, acknowledged: Default::default(), current: Cell::default() })
+        Ok(CompletionQueue {
+            c,
+            inner,
+            acknowledged: Default::default(),
+            current: Cell::default(),
+            time: 0.into(),
+            _domain: domain,
+        })
     })
 }
 
@@ -127,22 +153,55 @@ entry! {
         channel: Object<Channel>,
         vector: u32,
     ) -> Object<CompletionQueue> {
-        create(context, entries, user_context, channel, vector)
+        create(context, entries, user_context, channel, vector, None)
     }
 
     control fn create_cq_ex(context: Object<Context>, attributes: Option<&ibv_cq_init_attr_ex>) -> Object<CompletionQueue> {
         /// The fields of `struct ibv_wc`.
         const STANDARD_FIELDS: u64 = 0x7f;
+        const TIMES: u64 = 1 << 7 | 1 << 11;
         const HAS_FLAGS: u32 = 1;
+        const HAS_DOMAIN: u32 = 2;
         const SINGLE_THREADED: u32 = 1;
         let attributes = given(attributes)?;
-        if attributes.wc_flags & !STANDARD_FIELDS != 0
-            || attributes.comp_mask & !HAS_FLAGS != 0
-            || (attributes.comp_mask == HAS_FLAGS && attributes.flags & !SINGLE_THREADED != 0)
+        let has = |field| attributes.comp_mask & field != 0;
+        if attributes.wc_flags & !(STANDARD_FIELDS | TIMES) != 0
+            || has(!(HAS_FLAGS | HAS_DOMAIN))
+            || (has(HAS_FLAGS) && attributes.flags & !SINGLE_THREADED != 0)
         {
             return Err(Error::unsupported("these completion queue options"));
         }
-        create(context, attributes.cqe, attributes.cq_context, attributes.channel, attributes.comp_vector)
+        let domain = has(HAS_DOMAIN).then(|| attributes.parent_domain.get()).transpose()?.map(|domain| domain.users.clone());
+        let queue = create(context, attributes.cqe, attributes.cq_context, attributes.channel, attributes.comp_vector, domain)?;
+        if attributes.wc_flags & TIMES != 0 {
+            queue.get()?.inner.keep_times()?;
+        }
+        Ok(queue)
+    }
+
+    control fn ibv_resize_cq(queue: Object<CompletionQueue>, entries: u32) -> Code {
+        let queue = queue.get()?;
+        queue.inner.resize(entries)?;
+        queue.c.cqe.store(queue.inner.capacity(), Relaxed);
+        Ok(Code(0))
+    }
+
+    control fn modify_cq(queue: Object<CompletionQueue>, change: Option<&ibv_modify_cq_attr>) -> Code {
+        const MODERATE: u32 = 1;
+        match given(change)? {
+            ibv_modify_cq_attr { attr_mask: MODERATE, count, period } => queue.get()?.inner.moderate(*count, *period).map(|()| Code(0)),
+            _ => Err(Error::unsupported("changing these attributes of a completion queue")),
+        }
+    }
+
+    data fn read_time(queue: Object<CompletionQueue>) -> u64 {
+        Ok(queue.get()?.time.get())
+    }
+
+    data fn read_wall_time(queue: Object<CompletionQueue>) -> u64 {
+        let queue = queue.get()?;
+        let age = queue.c.context.get()?.inner.clock()?.saturating_sub(queue.time.get());
+        Ok((UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64).saturating_sub(age))
     }
 
     control fn ibv_destroy_cq(queue: Object<CompletionQueue>) -> Code {
@@ -178,12 +237,12 @@ entry! {
 
     data fn next_poll(queue: Object<CompletionQueue>) -> Code {
         let queue = queue.get()?;
-        let count = queue.inner.poll(1, &mut |completion| {
-            queue.current.set(completion.into());
-            queue.c.status.set(completion.status as u32);
-            queue.c.wr_id.set(completion.id);
-        })?;
-        Ok(Code(if count == 1 { 0 } else { libc::ENOENT }))
+        let Some((completion, time)) = queue.inner.poll_timed()? else { return Ok(Code(libc::ENOENT)) };
+        queue.current.set((&completion).into());
+        queue.time.set(time);
+        queue.c.status.set(completion.status as u32);
+        queue.c.wr_id.set(completion.id);
+        Ok(Code(0))
     }
 
     data fn end_poll(queue: Object<CompletionQueue>) -> () {

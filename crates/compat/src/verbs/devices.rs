@@ -3,19 +3,23 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::mem::offset_of;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use softib_provider::{DeviceInfo, Errno, Error, ForkLocal, Provider, Result, lock};
 use softib_wire::Guid;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::abi::{Function, ibv_context, ibv_context_ops, ibv_device, verbs_context};
-use super::{completions, posting, queries, queue_pairs, shared_receives};
+use super::{
+    completions, device_memory, domains, memory, posting, queries, queue_pairs, shared_receives,
+    windows, xrc,
+};
 use crate::entry::{Growing, Object, Out, Text, Value, given, malloc_copy};
 use crate::layout::c_text;
-use crate::{absent, adoption, provider};
+use crate::{adoption, provider};
 
 const SYSFS: &CStr = c"/sys";
 
@@ -62,18 +66,32 @@ pub struct Context {
 struct Extended {
     c: verbs_context,
     inner: Arc<dyn softib_provider::Context>,
+    /// Behind `cmd_fd`. It holds the [`Identity`] by which the context is imported.
+    _identity: OwnedFd,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Identity {
+    device: Guid,
+    handle: u64,
 }
 
 const CONTEXT_AT: u64 = offset_of!(verbs_context, context) as u64;
 const _: () =
     assert!(offset_of!(Extended, inner) == CONTEXT_AT as usize + offset_of!(Context, inner));
 
-fn extend(device: Object<Device>, inner: Arc<dyn softib_provider::Context>) -> Extended {
+fn extend(
+    device: Object<Device>,
+    inner: Arc<dyn softib_provider::Context>,
+    identity: OwnedFd,
+) -> Result<Object<Context>> {
     let ops = ibv_context_ops {
         query_device: queries::ibv_query_device as Function,
         query_port: queries::ibv_query_port as Function,
-        bind_mw: absent::errno as Function,
-        dealloc_mw: absent::errno as Function,
+        alloc_mw: windows::alloc_mw as Function,
+        bind_mw: windows::bind_mw as Function,
+        dealloc_mw: windows::dealloc_mw as Function,
         poll_cq: completions::poll_cq as Function,
         req_notify_cq: completions::req_notify_cq as Function,
         post_srq_recv: shared_receives::post_srq_recv as Function,
@@ -84,7 +102,7 @@ fn extend(device: Object<Device>, inner: Arc<dyn softib_provider::Context>) -> E
     let context = ibv_context {
         device,
         ops,
-        cmd_fd: -1,
+        cmd_fd: identity.as_raw_fd(),
         async_fd: inner.event_descriptor().as_raw_fd(),
         num_comp_vectors: completions::VECTORS as c_int,
         mutex: Default::default(),
@@ -93,18 +111,35 @@ fn extend(device: Object<Device>, inner: Arc<dyn softib_provider::Context>) -> E
     };
     let c = verbs_context {
         query_port: queries::query_port as Function,
-        _newer: [0; _],
+        advise_mr: memory::advise_mr as Function,
+        alloc_null_mr: memory::alloc_null_mr as Function,
+        _counters: [0; _],
+        reg_dm_mr: device_memory::reg_dm_mr as Function,
+        alloc_dm: device_memory::alloc_dm as Function,
+        free_dm: device_memory::free_dm as Function,
+        _ethernet: [0; _],
+        alloc_parent_domain: domains::alloc_parent_domain as Function,
+        dealloc_td: domains::dealloc_td as Function,
+        alloc_td: domains::alloc_td as Function,
+        modify_cq: completions::modify_cq as Function,
+        _tags_and_work_queues: [0; _],
+        query_rt_values: queries::query_rt_values as Function,
         create_cq_ex: completions::create_cq_ex as Function,
         _private: 0,
         query_device_ex: queries::query_device_ex as Function,
         _flows: [0; _],
+        open_qp: xrc::open_qp as Function,
         create_qp_ex: queue_pairs::create_qp_ex as Function,
-        _xrc: [0; _],
+        get_srq_num: shared_receives::get_srq_num as Function,
+        create_srq_ex: shared_receives::create_srq_ex as Function,
+        open_xrcd: xrc::open_xrcd as Function,
+        close_xrcd: xrc::close_xrcd as Function,
         _placeholder: 0,
         sz: size_of::<verbs_context>(),
         context,
     };
-    Extended { c, inner }
+    let extended = Object::create(|_| Ok(Extended { c, inner, _identity: identity }))?;
+    Ok(Object::from_token(extended.token() + CONTEXT_AT))
 }
 
 entry! {
@@ -133,8 +168,22 @@ entry! {
     }
 
     control fn ibv_open_device(device: Object<Device>) -> Object<Context> {
-        let extended = Object::create(|_| Ok(extend(device, provider().open(&device.get()?.info)?)))?;
-        Ok(Object::from_token(extended.token() + CONTEXT_AT))
+        let inner = provider().open(&device.get()?.info)?;
+        let identity = Identity { device: inner.info().guid, handle: inner.handle().into() };
+        let file = softib_provider::file_of(identity.as_bytes()).inspect_err(|_| _ = inner.close())?;
+        extend(device, inner, file)
+    }
+
+    /// On success the descriptor belongs to the context.
+    control fn ibv_import_device(descriptor: c_int) -> Object<Context> {
+        let (mut identity, unknown) = (Identity::new_zeroed(), || Error::invalid("the descriptor is not the cmd_fd of a context"));
+        // SAFETY: the kernel writes at most the length given, and any bytes are a valid identity.
+        let read = unsafe { libc::pread(descriptor, (&raw mut identity).cast(), size_of::<Identity>(), 0) };
+        let info = crate::devices()?.into_iter().find(|info| read == size_of::<Identity>() as isize && info.guid == identity.device);
+        let info = info.ok_or_else(unknown)?;
+        let (device, inner) = (device_for(&info)?, provider().import(&info, identity.handle.try_into().map_err(|_| unknown())?)?);
+        // SAFETY: it was just read from, so it is open, and the program hands it over.
+        extend(device, inner, unsafe { OwnedFd::from_raw_fd(descriptor) })
     }
 
     control fn ibv_close_device(context: Object<Context>) -> Value {

@@ -19,7 +19,7 @@ enum Subject {
 }
 
 /// Each event, its value in `enum ibv_event_type`, and what it names.
-const EVENTS: [(EventKind, u32, Subject); 11] = [
+const EVENTS: [(EventKind, u32, Subject); 12] = [
     (EventKind::CompletionQueueError, 0, Subject::CompletionQueue),
     (EventKind::WorkQueueCatastrophe, 1, Subject::QueuePair),
     (EventKind::InvalidRequest, 2, Subject::QueuePair),
@@ -29,6 +29,7 @@ const EVENTS: [(EventKind, u32, Subject); 11] = [
     (EventKind::PathMigrated, 6, Subject::QueuePair),
     (EventKind::PathMigrationFailed, 7, Subject::QueuePair),
     (EventKind::InternalError, 8, Subject::Device),
+    (EventKind::ReceiveQueueCatastrophe, 14, Subject::SharedReceiveQueue),
     (EventKind::ReceiveLimitReached, 15, Subject::SharedReceiveQueue),
     (EventKind::LastReceiveReached, 16, Subject::QueuePair),
 ];

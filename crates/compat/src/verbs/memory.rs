@@ -1,63 +1,107 @@
-//! Protection domains and memory regions.
+//! Memory regions.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use softib_provider::{Error, Registration, Result};
-use softib_transport::Access;
+use softib_provider::{Errno, Error, Prefetch, RegionFlags, Registration, Result};
+use softib_transport::{Access, Segment};
 
-use super::abi::{ibv_mr, ibv_pd};
-use super::devices::Context;
+use super::abi::ibv_mr;
+use super::domains::{Domain, Users};
 use crate::adoption::{self, Lease};
-use crate::entry::{Code, Object};
-
-#[repr(C)]
-pub struct Domain {
-    pub c: ibv_pd,
-    pub inner: Arc<dyn softib_provider::Domain>,
-}
+use crate::entry::{Code, Failure, List, Object, given};
 
 #[repr(C)]
 pub struct Region {
-    c: ibv_mr,
+    pub c: ibv_mr,
     inner: Arc<dyn softib_provider::Region>,
-    _lease: Lease,
+    /// Only for a region that was made here, of the program's own memory.
+    own: Option<(Terms, Lease)>,
+    _domain: Users,
 }
 
-fn rights(flags: u32) -> Result<Access> {
-    const WINDOW_BIND: u32 = 1 << 4;
-    const ZERO_BASED: u32 = 1 << 5;
-    const ON_DEMAND: u32 = 1 << 6;
+#[derive(Clone, Copy)]
+struct Terms {
+    iova: u64,
+    flags: u32,
+}
+
+pub fn rights(flags: u32) -> Result<(Access, RegionFlags)> {
     const HUGE_PAGES: u32 = 1 << 7;
     /// A device is free to ignore these.
     const OPTIONAL: u32 = 0x3ff << 20;
-    if flags & (ZERO_BASED | ON_DEMAND) != 0 {
-        return Err(Error::unsupported("zero-based regions or on-demand paging"));
+    let kinds = RegionFlags::BINDABLE | RegionFlags::ZERO_BASED | RegionFlags::ON_DEMAND;
+    let access = Access::from_bits(flags & !(kinds.bits() | HUGE_PAGES | OPTIONAL));
+    let access = access
+        .ok_or_else(|| Error::invalid(format!("the access flags {flags:#x} are not all known")))?;
+    Ok((access, RegionFlags::from_bits_truncate(flags) & kinds))
+}
+
+impl Region {
+    pub fn new(
+        pd: Object<Domain>,
+        addr: *mut c_void,
+        length: usize,
+        inner: Box<dyn softib_provider::Region>,
+    ) -> Result<Self> {
+        let (domain, handle, lkey, rkey) =
+            (pd.get()?, inner.handle(), inner.local_key(), inner.remote_key());
+        let c = ibv_mr { context: domain.c.context, pd, addr, length, handle, lkey, rkey };
+        Ok(Self { c, inner: inner.into(), own: None, _domain: domain.users.clone() })
     }
-    Access::from_bits(flags & !(WINDOW_BIND | HUGE_PAGES | OPTIONAL))
-        .ok_or_else(|| Error::invalid(format!("the access flags {flags:#x} are not all known")))
+
+    fn register(
+        pd: Object<Domain>,
+        addr: *mut c_void,
+        length: usize,
+        terms: Terms,
+        replaced: Option<&Self>,
+    ) -> Result<Self> {
+        let (domain, (access, flags)) = (pd.get()?, rights(terms.flags)?);
+        let context = domain.c.context;
+        let (lease, extents) = match flags.contains(RegionFlags::ON_DEMAND) {
+            true => (adoption::suspend(context.token()), Vec::new()),
+            false => {
+                adoption::lease(&*context.get()?.inner, context.token(), addr as usize, length)?
+            }
+        };
+        let iova = if flags.contains(RegionFlags::ZERO_BASED) { 0 } else { terms.iova };
+        let registration = Registration {
+            address: addr as u64,
+            length: length as u64,
+            iova,
+            access,
+            flags,
+            source: None,
+            extents: &extents,
+        };
+        // SAFETY: the program asks for its memory to be exposed, and the lease keeps the extents.
+        let inner = unsafe {
+            match replaced {
+                Some(replaced) => domain.inner.reregister(&*replaced.inner, registration),
+                None => domain.inner.register(registration),
+            }
+        };
+        let region = Self::new(pd, addr, length, inner?)?;
+        lease.bind(&region.inner);
+        Ok(Self { own: Some((terms, lease)), ..region })
+    }
+}
+
+/// Zero, or a value of `enum ibv_rereg_mr_err_code`.
+#[repr(transparent)]
+pub struct Reregistered(c_int);
+
+/// Every failure leaves the old region as it was, which is what `IBV_REREG_MR_ERR_INPUT` says.
+impl Failure for Reregistered {
+    fn failed(_: c_int) -> Self {
+        Self(-1)
+    }
 }
 
 entry! {
-    control fn ibv_alloc_pd(context: Object<Context>) -> Object<Domain> {
-        let inner = context.get()?.inner.clone().create_domain()?;
-        Object::create(|_| Ok(Domain { c: ibv_pd { context, handle: inner.handle() }, inner }))
-    }
-
-    control fn ibv_dealloc_pd(domain: Object<Domain>) -> Code {
-        domain.destroy(|domain| domain.inner.destroy())
-    }
-
     control fn ibv_reg_mr_iova2(pd: Object<Domain>, addr: *mut c_void, length: usize, iova: u64, flags: u32) -> Object<Region> {
-        let (domain, access) = (pd.get()?, rights(flags)?);
-        let context = domain.c.context;
-        let (lease, extents) = adoption::lease(&*context.get()?.inner, context.token(), addr as usize, length)?;
-        let registration = Registration { address: addr as u64, length: length as u64, iova, access, extents: &extents };
-        // SAFETY: the program asks for its memory to be exposed, and the lease keeps the extents.
-        let inner: Arc<dyn softib_provider::Region> = unsafe { domain.inner.register(registration) }?.into();
-        lease.bind(&inner);
-        let (handle, lkey, rkey) = (inner.handle(), inner.local_key(), inner.remote_key());
-        Object::create(|_| Ok(Region { c: ibv_mr { context, pd, addr, length, handle, lkey, rkey }, inner, _lease: lease }))
+        Object::create(|_| Region::register(pd, addr, length, Terms { iova, flags }, None))
     }
 
     control fn ibv_reg_mr_iova(pd: Object<Domain>, addr: *mut c_void, length: usize, iova: u64, flags: u32) -> Object<Region> {
@@ -68,7 +112,60 @@ entry! {
         Ok(ibv_reg_mr_iova2(pd, addr, length, addr as u64, flags))
     }
 
+    control fn ibv_rereg_mr(
+        region: Option<&mut Region>,
+        changes: u32,
+        pd: Object<Domain>,
+        addr: *mut c_void,
+        length: usize,
+        flags: u32,
+    ) -> Reregistered {
+        const RANGE: u32 = 1;
+        const DOMAIN: u32 = 2;
+        const ACCESS: u32 = 4;
+        let (region, has) = (given(region)?, |change| changes & change != 0);
+        if has(!(RANGE | DOMAIN | ACCESS)) || (has(RANGE) && (addr.is_null() || length == 0)) || (!has(ACCESS) && flags != 0) {
+            return Err(Error::invalid(format!("the changes {changes:#x} do not go with these arguments")));
+        }
+        let (old, _) = region.own.as_ref().ok_or(Error::invalid("only a region of the process's own memory can be changed"))?;
+        let (addr, length, iova) = if has(RANGE) { (addr, length, addr as u64) } else { (region.c.addr, region.c.length, old.iova) };
+        let terms = Terms { iova, flags: if has(ACCESS) { flags } else { old.flags } };
+        *region = Region::register(if has(DOMAIN) { pd } else { region.c.pd }, addr, length, terms, Some(region))?;
+        Ok(Reregistered(0))
+    }
+
+    control fn alloc_null_mr(pd: Object<Domain>) -> Object<Region> {
+        let registration = Registration { length: u64::MAX, access: Access::LOCAL_WRITE, flags: RegionFlags::NULL, ..Registration::default() };
+        // SAFETY: it covers no memory.
+        let inner = unsafe { pd.get()?.inner.register(registration) }?;
+        Object::create(|_| Region::new(pd, std::ptr::null_mut(), usize::MAX, inner))
+    }
+
     control fn ibv_dereg_mr(region: Object<Region>) -> Code {
         region.destroy(|region| region.inner.destroy())
+    }
+
+    /// Its address is in another process, and is left null.
+    control fn ibv_import_mr(pd: Object<Domain>, handle: u32) -> Object<Region> {
+        let (inner, length) = pd.get()?.inner.import_region(handle)?;
+        Object::create(|_| Region::new(pd, std::ptr::null_mut(), length as usize, inner))
+    }
+
+    control fn ibv_unimport_mr(region: Object<Region>) -> () {
+        region.destroy(|_| Ok(())).map(drop)
+    }
+
+    /// Without `FLUSH` it is only a hint, and pages that are not there are no error.
+    control fn advise_mr(pd: Object<Domain>, advice: u32, flags: u32, ranges: List<Segment>, count: u32) -> Code {
+        const FLUSH: u32 = 1;
+        let how = [Prefetch::Read, Prefetch::Write, Prefetch::Present].get(advice as usize);
+        let how = *how.ok_or_else(|| Error::unsupported(&format!("the advice {advice}")))?;
+        if flags & !FLUSH != 0 || count == 0 {
+            return Err(Error::invalid(format!("advice cannot have the flags {flags:#x} and {count} ranges")));
+        }
+        match pd.get()?.inner.prefetch(ranges.first(count)?, how) {
+            Err(Error { errno: Errno::FAULT, .. }) if flags == 0 => Ok(Code(0)),
+            outcome => outcome.map(|()| Code(0)),
+        }
     }
 }

@@ -3,12 +3,18 @@
 pub mod abi;
 mod addresses;
 pub mod completions;
+mod device_memory;
 pub mod devices;
+pub mod domains;
 mod events;
-pub mod memory;
+mod memory;
 mod names;
 mod posting;
 mod queries;
 pub mod queue_pairs;
 pub mod shared_receives;
+#[cfg(test)]
+mod values;
+mod windows;
 mod work_builder;
+mod xrc;

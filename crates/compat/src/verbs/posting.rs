@@ -1,18 +1,13 @@
 //! Posting chains of work requests.
 
-use softib_provider::{Error, Posting, Result};
+use softib_provider::{Error, Posting, Result, WindowKind};
 use softib_transport::{Segment, SendFlags, SendOpcode, SendWork};
 use softib_wire::{Operation, Qpn, Service};
+use zerocopy::TryFromBytes;
 
 use super::abi::{DatagramTarget, ibv_recv_wr, ibv_send_wr};
 use super::queue_pairs::QueuePair;
 use crate::entry::{Code, Object, Out};
-
-/// In the order of `enum ibv_wr_opcode`, which is also that of the flags that enable each.
-pub const OPCODES: [SendOpcode; 7] = {
-    use SendOpcode::*;
-    [Write, WriteWithImmediate, Send, SendWithImmediate, Read, CompareSwap, FetchAdd]
-};
 
 /// Calls `post` for each request, which returns the next. One that fails is put into `refused`.
 #[inline]
@@ -53,20 +48,37 @@ pub fn address_datagram(work: &mut SendWork, target: DatagramTarget) -> Result<(
 
 #[inline]
 fn send_work(request: &ibv_send_wr, service: Service) -> Result<SendWork> {
-    let opcode = *OPCODES
-        .get(request.opcode as usize)
-        .ok_or_else(|| Error::invalid("the opcode is not supported"))?;
+    let opcode = u8::try_from(request.opcode)
+        .ok()
+        .and_then(|code| SendOpcode::try_read_from_bytes(&[code]).ok());
+    let opcode = opcode
+        .ok_or_else(|| Error::invalid(format!("the opcode {} is not supported", request.opcode)))?;
     let flags = SendFlags::from_bits_truncate(request.send_flags as u8);
     let mut work = SendWork { id: request.wr_id, opcode, flags, ..SendWork::default() };
     if opcode.has_immediate() {
         work.immediate = u32::from_be(request.imm_data);
+    }
+    if service == Service::Xrc {
+        work.destination = Qpn::new(request.remote_srqn);
+    }
+    match opcode {
+        SendOpcode::LocalInvalidate | SendOpcode::SendWithInvalidate => {
+            work.immediate = request.imm_data
+        }
+        SendOpcode::BindWindow => request.mw.get()?.bind(
+            WindowKind::OfQueuePair,
+            request.rkey,
+            &request.bind_info,
+            &mut work,
+        )?,
+        _ => {}
     }
     // SAFETY: each member is read only for the operations for which a program sets it.
     unsafe {
         let target = &request.wr;
         match opcode.operation() {
             Operation::Send if service == Service::Ud => address_datagram(&mut work, target.ud)?,
-            Operation::Write | Operation::Read => {
+            Operation::Write | Operation::Read | Operation::AtomicWrite => {
                 (work.remote_address, work.remote_key) =
                     (target.rdma.remote_addr, target.rdma.rkey);
             }
@@ -90,7 +102,8 @@ entry! {
     data fn post_send(queue_pair: Object<QueuePair>, first: Object<ibv_send_wr>, refused: Out<Object<ibv_send_wr>>) -> Code {
         let queue_pair = queue_pair.get()?;
         post_chain(first, refused, |request| {
-            let (work, segments) = (send_work(request, queue_pair.service)?, request.sg_list.first(request.num_sge)?);
+            let work = send_work(request, queue_pair.service)?;
+            let segments = request.sg_list.first(if work.opcode.operation() == Operation::Local { 0 } else { request.num_sge })?;
             // SAFETY: the C caller vouches for its inline data.
             unsafe { queue_pair.inner.post_sends(&[Posting { work: &work, segments }]) }.map(|()| request.next)
         })

@@ -7,7 +7,9 @@ use softib_provider::{Errno, Error, Result};
 
 use softib_wire::{Gid, Mtu};
 
-use super::abi::{RawGid, ibv_device_attr, ibv_device_attr_ex, ibv_gid_entry, ibv_port_attr};
+use super::abi::{
+    RawGid, ibv_device_attr, ibv_device_attr_ex, ibv_gid_entry, ibv_port_attr, ibv_values_ex,
+};
 use super::devices::Context;
 use crate::entry::{Code, Growing, Object, Out, Value, given};
 use crate::layout::c_text;
@@ -16,9 +18,21 @@ const BAD_PKEY_COUNTER: u32 = 1 << 1;
 const BAD_QKEY_COUNTER: u32 = 1 << 2;
 const PATH_MIGRATION: u32 = 1 << 4;
 const CURRENT_STATE_IN_MODIFY: u32 = 1 << 7;
+const PORT_ACTIVE_EVENT: u32 = 1 << 10;
 const SYSTEM_IMAGE_GUID: u32 = 1 << 11;
 const RNR_NAK_GENERATION: u32 = 1 << 12;
-const CAPABILITIES: u32 = BAD_PKEY_COUNTER
+const SHARED_QUEUE_RESIZE: u32 = 1 << 13;
+const WINDOWS: u32 = 1 << 17;
+const XRC: u32 = 1 << 20;
+const INVALIDATION: u32 = 1 << 21;
+const WINDOWS_OF_TYPE_2B: u32 = 1 << 24;
+const CAPABILITIES: u32 = PORT_ACTIVE_EVENT
+    | SHARED_QUEUE_RESIZE
+    | WINDOWS
+    | XRC
+    | INVALIDATION
+    | WINDOWS_OF_TYPE_2B
+    | BAD_PKEY_COUNTER
     | BAD_QKEY_COUNTER
     | CURRENT_STATE_IN_MODIFY
     | SYSTEM_IMAGE_GUID
@@ -58,7 +72,9 @@ fn device_attributes(context: &Context) -> ibv_device_attr {
         max_qp_init_rd_atom: read_depth,
         max_ee_init_rd_atom: 0,
         atomic_cap: ATOMIC_WITHIN_ADAPTER,
-        _absent_features: [0; _],
+        _end_to_end: [0; _],
+        max_mw: limits.windows,
+        _raw: [0; _],
         max_mcast_grp: limits.groups,
         max_mcast_qp_attach: limits.group_members,
         max_total_mcast_qp_attach: limits.groups * limits.group_members,
@@ -161,14 +177,38 @@ entry! {
 
     control fn query_device_ex(context: Object<Context>, _input: usize, into: Growing<ibv_device_attr_ex>, size: usize) -> Code {
         let orig_attr = device_attributes(context.get()?);
+        const EXPLICIT_AND_IMPLICIT: u64 = 3;
+        const SEND_RECEIVE_AND_SHARED: u32 = 0b10_0011;
+        const WRITE: u32 = 0b100;
+        const EVERYTHING: u32 = 0b11_1111;
         let attributes = ibv_device_attr_ex {
-            _paging_and_clock: [0; _],
+            comp_mask: 0,
+            general_caps: EXPLICIT_AND_IMPLICIT,
+            transport_caps: [EVERYTHING, SEND_RECEIVE_AND_SHARED | WRITE, SEND_RECEIVE_AND_SHARED],
+            completion_timestamp_mask: u64::MAX,
+            // In kHz: it counts nanoseconds.
+            hca_core_clock: 1_000_000,
             device_cap_flags_ex: orig_attr.device_cap_flags.into(),
             _offloads: [0; _],
+            cq_mod_caps: [u16::MAX; _],
+            max_dm_size: context.get()?.inner.limits().device_memory,
+            pci_atomic_caps: [0; _],
+            xrc_odp_caps: EVERYTHING,
             phys_port_cnt_ex: orig_attr.phys_port_cnt.into(),
             orig_attr,
         };
         into.store(0, size, &attributes).map(|()| Code(0))
+    }
+
+    data fn query_rt_values(context: Object<Context>, values: Option<&mut ibv_values_ex>) -> Code {
+        const CLOCK: u32 = 1;
+        let values = given(values)?;
+        if values.comp_mask & !CLOCK != 0 {
+            return Err(Error::invalid(format!("the mask {:#x} is not known", values.comp_mask)));
+        }
+        // Adapters give their whole count of cycles as the nanoseconds.
+        values.raw_clock = libc::timespec { tv_sec: 0, tv_nsec: context.get()?.inner.clock()? as _ };
+        Ok(Code(0))
     }
 
     control fn query_port(context: Object<Context>, port: u8, into: Growing<PortAttributes>, size: usize) -> Code {

@@ -11,8 +11,9 @@ use super::abi::{
     ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_ex, ibv_qp_init_attr, ibv_qp_init_attr_ex,
 };
 use super::devices::Context;
-use super::memory::Domain;
+use super::domains::{Domain, Users};
 use super::work_builder::{self, WorkBuilder};
+use super::xrc;
 use crate::entry::{Code, Object, Out, given};
 use crate::waiting::Acknowledgements;
 
@@ -27,6 +28,46 @@ pub struct QueuePair {
     /// Present if the program asked for the `ibv_wr_*` interface.
     pub builder: Option<WorkBuilder>,
     pub acknowledged: Acknowledgements,
+    _domain: Option<Users>,
+}
+
+pub const XRC_SEND: u32 = 9;
+pub const XRC_RECEIVE: u32 = 10;
+
+impl QueuePair {
+    pub fn new(
+        context: Object<Context>,
+        pd: Object<Domain>,
+        setup: &ibv_qp_init_attr,
+        service: Service,
+        inner: Arc<dyn softib_provider::QueuePair>,
+    ) -> Self {
+        let c = work_builder::extend(ibv_qp {
+            context,
+            qp_context: setup.qp_context.into(),
+            pd,
+            send_cq: setup.send_cq,
+            recv_cq: setup.recv_cq,
+            srq: setup.srq,
+            handle: inner.handle(),
+            qp_num: inner.number().get(),
+            state: (State::Reset as u32).into(),
+            qp_type: setup.qp_type,
+            mutex: Default::default(),
+            cond: Default::default(),
+            events_completed: 0,
+        });
+        Self {
+            c,
+            newer_functions: [0; _],
+            inner,
+            service,
+            signal_all: setup.sq_sig_all != 0,
+            builder: None,
+            acknowledged: Default::default(),
+            _domain: pd.optional().map(|domain| domain.users.clone()),
+        }
+    }
 }
 
 pub fn service(qp_type: u32) -> Result<Service> {
@@ -34,7 +75,11 @@ pub fn service(qp_type: u32) -> Result<Service> {
         2 => Ok(Service::Rc),
         3 => Ok(Service::Uc),
         4 => Ok(Service::Ud),
-        8..=10 | 0xff => Err(Error::unsupported("raw, XRC or vendor-specific queue pairs")),
+        XRC_SEND => Ok(Service::Xrc),
+        XRC_RECEIVE => {
+            Err(Error::invalid("the receiving end of an XRC connection needs an XRC domain"))
+        }
+        8 | 0xff => Err(Error::unsupported("raw or vendor-specific queue pairs")),
         _ => Err(Error::invalid(format!("there is no queue pair type {qp_type}"))),
     }
 }
@@ -57,47 +102,28 @@ fn create(
     setup: &mut ibv_qp_init_attr,
     builder: Option<WorkBuilder>,
 ) -> Result<Object<QueuePair>> {
-    let (domain, service, cap) = (pd.get()?, service(setup.qp_type)?, setup.cap);
+    let (domain, service) = (pd.get()?, service(setup.qp_type)?);
+    if service == Service::Xrc {
+        (setup.srq, setup.cap.max_recv_wr, setup.cap.max_recv_sge) = (Object::NULL, 0, 0);
+    }
+    let (cap, receive_queue) =
+        (setup.cap, if service == Service::Xrc { setup.send_cq } else { setup.recv_cq });
     Object::create(|token| {
-        let signal_all = setup.sq_sig_all != 0;
         let inner = domain.inner.create_queue_pair(QueuePairSetup {
             service,
             send_completions: setup.send_cq.get()?.inner.clone(),
-            receive_completions: setup.recv_cq.get()?.inner.clone(),
+            receive_completions: receive_queue.get()?.inner.clone(),
             shared_receives: setup.srq.optional().map(|queue| queue.inner.clone()),
             capacity: Capacity {
                 send: QueueSize { depth: cap.max_send_wr, segments: cap.max_send_sge },
                 receive: QueueSize { depth: cap.max_recv_wr, segments: cap.max_recv_sge },
                 inline: cap.max_inline_data,
             },
-            signal_all,
+            signal_all: setup.sq_sig_all != 0,
             token,
         })?;
         setup.cap = inner.capacity().into();
-        let c = work_builder::extend(ibv_qp {
-            context: domain.c.context,
-            qp_context: setup.qp_context.into(),
-            pd,
-            send_cq: setup.send_cq,
-            recv_cq: setup.recv_cq,
-            srq: setup.srq,
-            handle: inner.handle(),
-            qp_num: inner.number().get(),
-            state: (State::Reset as u32).into(),
-            qp_type: setup.qp_type,
-            mutex: Default::default(),
-            cond: Default::default(),
-            events_completed: 0,
-        });
-        Ok(QueuePair {
-            c,
-            newer_functions: [0; _],
-            inner,
-            service,
-            signal_all,
-            builder,
-            acknowledged: Default::default(),
-        })
+        Ok(QueuePair { builder, ..QueuePair::new(domain.c.context, pd, setup, service, inner) })
     })
 }
 
@@ -202,12 +228,16 @@ entry! {
 
     control fn create_qp_ex(_context: Object<Context>, extended: Option<&mut ibv_qp_init_attr_ex>) -> Object<QueuePair> {
         const HAS_DOMAIN: u32 = 1;
+        const HAS_XRC_DOMAIN: u32 = 1 << 1;
         const HAS_FLAGS: u32 = 1 << 2;
         const HAS_OPERATIONS: u32 = 1 << 6;
         let extended = given(extended)?;
         let has = |field| extended.comp_mask & field != 0;
-        if has(!(HAS_DOMAIN | HAS_FLAGS | HAS_OPERATIONS)) || (has(HAS_FLAGS) && extended.create_flags != 0) {
+        if has(!(HAS_DOMAIN | HAS_XRC_DOMAIN | HAS_FLAGS | HAS_OPERATIONS)) || (has(HAS_FLAGS) && extended.create_flags != 0) {
             return Err(Error::unsupported("these queue pair options"));
+        }
+        if extended.qp_type == XRC_RECEIVE && has(HAS_XRC_DOMAIN) {
+            return xrc::open_target(extended.xrcd, None, extended.qp_context);
         }
         let service = service(extended.qp_type)?;
         let builder = has(HAS_OPERATIONS).then(|| WorkBuilder::new(service, extended.send_ops_flags)).transpose()?;

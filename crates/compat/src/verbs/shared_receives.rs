@@ -2,49 +2,103 @@
 
 use std::sync::Arc;
 
-use softib_provider::{Error, QueueSize};
+use softib_provider::{Error, QueueSize, Result};
 
-use super::abi::{ibv_recv_wr, ibv_srq, ibv_srq_attr, ibv_srq_init_attr};
-use super::memory::Domain;
+use super::abi::{ibv_recv_wr, ibv_srq, ibv_srq_attr, ibv_srq_init_attr, ibv_srq_init_attr_ex};
+use super::devices::Context;
+use super::domains::{Domain, Users};
 use super::posting::post_receives;
 use crate::entry::{Code, Object, Out, given};
 use crate::waiting::Acknowledgements;
 
+type Inner = Arc<dyn softib_provider::SharedReceiveQueue>;
+
 #[repr(C)]
 pub struct SharedReceiveQueue {
     pub c: ibv_srq,
-    pub inner: Arc<dyn softib_provider::SharedReceiveQueue>,
+    pub inner: Inner,
     pub acknowledged: Acknowledgements,
+    _domain: Users,
+}
+
+/// Puts the size that was granted into `attributes`.
+fn create(
+    pd: Object<Domain>,
+    user_context: *mut std::ffi::c_void,
+    attributes: &mut ibv_srq_attr,
+    make: impl FnOnce(&dyn softib_provider::Domain, QueueSize, u64) -> Result<Inner>,
+) -> Result<Object<SharedReceiveQueue>> {
+    let domain = pd.get()?;
+    Object::create(|token| {
+        let inner = make(
+            &*domain.inner,
+            QueueSize { depth: attributes.max_wr, segments: attributes.max_sge },
+            token,
+        )?;
+        (attributes.max_wr, attributes.max_sge) = (inner.size().depth, inner.size().segments);
+        let c = ibv_srq {
+            context: domain.c.context,
+            srq_context: user_context.into(),
+            pd,
+            handle: inner.handle(),
+            mutex: Default::default(),
+            cond: Default::default(),
+            events_completed: 0,
+        };
+        Ok(SharedReceiveQueue {
+            c,
+            inner,
+            acknowledged: Default::default(),
+            _domain: domain.users.clone(),
+        })
+    })
 }
 
 entry! {
     control fn ibv_create_srq(pd: Object<Domain>, setup: Option<&mut ibv_srq_init_attr>) -> Object<SharedReceiveQueue> {
-        let (domain, setup) = (pd.get()?, given(setup)?);
-        Object::create(|token| {
-            let size = QueueSize { depth: setup.attr.max_wr, segments: setup.attr.max_sge };
-            let inner = domain.inner.create_shared_receive_queue(size, token)?;
-            (setup.attr.max_wr, setup.attr.max_sge) = (inner.size().depth, inner.size().segments);
-            let c = ibv_srq {
-                context: domain.c.context,
-                srq_context: setup.srq_context.into(),
-                pd,
-                handle: inner.handle(),
-                mutex: Default::default(),
-                cond: Default::default(),
-                events_completed: 0,
-            };
-            Ok(SharedReceiveQueue { c, inner, acknowledged: Default::default() })
+        let setup = given(setup)?;
+        create(pd, setup.srq_context, &mut setup.attr, |domain, size, token| domain.create_shared_receive_queue(size, token))
+    }
+
+    control fn create_srq_ex(_context: Object<Context>, setup: Option<&mut ibv_srq_init_attr_ex>) -> Object<SharedReceiveQueue> {
+        const HAS_TYPE: u32 = 1;
+        const HAS_DOMAIN: u32 = 2;
+        const HAS_ALL_OF_XRC: u32 = 0xf;
+        const BASIC: u32 = 0;
+        const XRC: u32 = 1;
+        let setup = given(setup)?;
+        let (mask, pd) = (setup.comp_mask, if setup.comp_mask & HAS_DOMAIN != 0 { setup.pd } else { Object::NULL });
+        create(pd, setup.srq_context, &mut setup.attr, |domain, size, token| {
+            match (if mask & HAS_TYPE != 0 { setup.srq_type } else { BASIC }, mask) {
+                (BASIC, ..=HAS_ALL_OF_XRC) => domain.create_shared_receive_queue(size, token),
+                (XRC, HAS_ALL_OF_XRC) => domain.create_xrc_queue(size, setup.xrcd.get()?.inner.clone(), setup.cq.get()?.inner.clone(), token),
+                (XRC, ..HAS_ALL_OF_XRC) => Err(Error::invalid("a queue for XRC needs an XRC domain and a completion queue")),
+                _ => Err(Error::unsupported("this kind of shared receive queue")),
+            }
         })
+    }
+
+    data fn get_srq_num(queue: Object<SharedReceiveQueue>, into: Out<u32>) -> Code {
+        given(into)?.write(queue.get()?.inner.number().ok_or(Error::unsupported("numbers for queues that are not for XRC"))?.get());
+        Ok(Code(0))
     }
 
     control fn ibv_modify_srq(queue: Object<SharedReceiveQueue>, attributes: Option<&ibv_srq_attr>, mask: u32) -> Code {
         const DEPTH: u32 = 1;
         const LIMIT: u32 = 2;
+        let (inner, new) = (&queue.get()?.inner, given(attributes)?);
         match mask {
             0 => {}
-            LIMIT => queue.get()?.inner.set_limit(given(attributes)?.srq_limit)?,
-            _ if mask & !LIMIT == DEPTH => return Err(Error::unsupported("resizing a shared receive queue")),
-            _ => return Err(Error::invalid(format!("the mask {mask:#x} is not known"))),
+            DEPTH => inner.resize(new.max_wr)?,
+            LIMIT => inner.set_limit(new.srq_limit)?,
+            _ if mask == DEPTH | LIMIT && new.srq_limit <= new.max_wr => {
+                // The old limit must not stand in the way of the new depth, and stays if that is refused.
+                let old = inner.limit();
+                inner.set_limit(0)?;
+                inner.resize(new.max_wr).inspect_err(|_| _ = inner.set_limit(old))?;
+                inner.set_limit(new.srq_limit)?;
+            }
+            _ => return Err(Error::invalid(format!("the mask {mask:#x} is not known, or the limit is above the depth"))),
         }
         Ok(Code(0))
     }

@@ -4,14 +4,15 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use softib_provider::{Errno, Error, Posting, Result};
-use softib_transport::{Segment, SendFlags, SendOpcode, SendWork};
-use softib_wire::Service;
+use softib_provider::{Errno, Error, Posting, Result, WindowKind};
+use softib_transport::{Atomic, Segment, SendFlags, SendOpcode, SendWork};
+use softib_wire::{Qpn, Service};
 
-use super::abi::{DatagramTarget, Function, ibv_data_buf, ibv_qp, ibv_qp_ex};
+use super::abi::{DatagramTarget, Function, ibv_data_buf, ibv_mw_bind_info, ibv_qp, ibv_qp_ex};
 use super::addresses::AddressHandle;
-use super::posting::{OPCODES, address_datagram};
+use super::posting::address_datagram;
 use super::queue_pairs::QueuePair;
+use super::windows::Window;
 use crate::entry::{Code, List, Object, given};
 
 /// The queue pair's C mutex is held from the start of a batch to its end, and guards this.
@@ -30,8 +31,25 @@ struct Batch {
 
 impl WorkBuilder {
     pub fn new(service: Service, operations: u64) -> Result<Self> {
-        let offered = OPCODES.iter().filter(|opcode| service.offers(opcode.operation()));
-        match operations & !offered.map(|&opcode| 1 << opcode as u8).sum::<u64>() {
+        use SendOpcode::*;
+        // The others have their opcode's bit.
+        let bit = |opcode| if opcode == AtomicWrite { 1 << 12 } else { 1 << opcode as u8 };
+        let all = [
+            Write,
+            WriteWithImmediate,
+            Send,
+            SendWithImmediate,
+            Read,
+            CompareSwap,
+            FetchAdd,
+            LocalInvalidate,
+            BindWindow,
+            SendWithInvalidate,
+            AtomicWrite,
+        ];
+        match operations
+            & !all.into_iter().filter(|opcode| opcode.is_offered_by(service)).map(bit).sum::<u64>()
+        {
             0 => Ok(Self(RefCell::default())),
             others => {
                 Err(Error::unsupported(&format!("the operations {others:#x} on this queue pair")))
@@ -145,17 +163,17 @@ pub fn extend(qp_base: ibv_qp) -> ibv_qp_ex {
         wr_flags: 0.into(),
         wr_atomic_cmp_swp: wr_atomic_cmp_swp as Function,
         wr_atomic_fetch_add: wr_atomic_fetch_add as Function,
-        wr_bind_mw: wr_unsupported as Function,
-        wr_local_inv: wr_unsupported as Function,
+        wr_bind_mw: wr_bind_mw as Function,
+        wr_local_inv: wr_local_inv as Function,
         wr_rdma_read: wr_rdma_read as Function,
         wr_rdma_write: wr_rdma_write as Function,
         wr_rdma_write_imm: wr_rdma_write_imm as Function,
         wr_send: wr_send as Function,
         wr_send_imm: wr_send_imm as Function,
-        wr_send_inv: wr_unsupported as Function,
+        wr_send_inv: wr_send_inv as Function,
         wr_send_tso: wr_unsupported as Function,
         wr_set_ud_addr: wr_set_ud_addr as Function,
-        wr_set_xrc_srqn: wr_unsupported as Function,
+        wr_set_xrc_srqn: wr_set_xrc_srqn as Function,
         wr_set_inline_data: wr_set_inline_data as Function,
         wr_set_inline_data_list: wr_set_inline_data_list as Function,
         wr_set_sge: wr_set_sge as Function,
@@ -163,7 +181,7 @@ pub fn extend(qp_base: ibv_qp) -> ibv_qp_ex {
         wr_start: wr_start as Function,
         wr_complete: wr_complete as Function,
         wr_abort: wr_abort as Function,
-        wr_atomic_write: wr_unsupported as Function,
+        wr_atomic_write: wr_atomic_write as Function,
     }
 }
 
@@ -212,6 +230,28 @@ entry! {
 
     data fn wr_atomic_fetch_add(queue_pair: Object<QueuePair>, key: u32, address: u64, addend: u64) -> () {
         begin(queue_pair, SendOpcode::FetchAdd, SendWork { swap_or_add: addend, ..at(key, address) })
+    }
+
+    data fn wr_atomic_write(queue_pair: Object<QueuePair>, key: u32, address: u64, word: List<u8>) -> () {
+        begin(queue_pair, SendOpcode::AtomicWrite, at(key, address))?;
+        build(queue_pair, |batch, _| batch.set_inline(&[ibv_data_buf { addr: word, length: Atomic::LEN as usize }], Atomic::LEN))
+    }
+
+    data fn wr_bind_mw(queue_pair: Object<QueuePair>, window: Object<Window>, key: u32, info: Option<&ibv_mw_bind_info>) -> () {
+        begin(queue_pair, SendOpcode::BindWindow, SendWork::default())?;
+        build(queue_pair, |batch, _| window.get()?.bind(WindowKind::OfQueuePair, key, given(info)?, &mut batch.last()?.0))
+    }
+
+    data fn wr_local_inv(queue_pair: Object<QueuePair>, key: u32) -> () {
+        begin(queue_pair, SendOpcode::LocalInvalidate, SendWork { immediate: key, ..SendWork::default() })
+    }
+
+    data fn wr_send_inv(queue_pair: Object<QueuePair>, key: u32) -> () {
+        begin(queue_pair, SendOpcode::SendWithInvalidate, SendWork { immediate: key, ..SendWork::default() })
+    }
+
+    data fn wr_set_xrc_srqn(queue_pair: Object<QueuePair>, number: u32) -> () {
+        build(queue_pair, |batch, _| batch.last().map(|(work, _)| work.destination = Qpn::new(number)))
     }
 
     data fn wr_set_ud_addr(queue_pair: Object<QueuePair>, ah: Object<AddressHandle>, remote_qpn: u32, remote_qkey: u32) -> () {

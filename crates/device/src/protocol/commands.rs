@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 use super::AgentSetup;
 use crate::memory::Probe;
-use crate::shared::EventMask;
+use crate::shared::{EventKind, EventMask};
 
 commands! {
     1 Hello -> ();
@@ -41,6 +41,18 @@ commands! {
     29 PublishController -> Handle;
     30 ReportLayout -> ();
     31 StartCapture -> ();
+    32 CreateWindow -> Registered;
+    33 Describe -> Description;
+    34 OpenMemory -> MemoryOpened;
+    35 ResizeCompletionQueue -> Resized;
+    36 Moderate -> ();
+    37 PrepareReceives -> u64;
+    38 SwitchReceives -> u32;
+    39 OpenXrcDomain -> Handle;
+    40 OpenXrcTarget -> XrcTargetOpened;
+    41 CreateEventQueue -> Created;
+    42 MapEvents -> ();
+    43 VendorCall -> ();
 }
 
 /// The daemon's name for an object. It is unique in the fabric and is checked on every use.
@@ -82,6 +94,51 @@ pub enum PortState {
     Init = 2,
     Armed = 3,
     Active = 4,
+}
+
+/// The first three have the values of their access flags.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct RegionFlags(u32);
+
+bitflags::bitflags! {
+    impl RegionFlags: u32 {
+        /// Windows may be bound to it.
+        const BINDABLE = 1 << 4;
+        const ZERO_BASED = 1 << 5;
+        /// It is whatever is mapped at its addresses at the time of each access.
+        const ON_DEMAND = 1 << 6;
+        /// It reads as zeros, and drops what is written.
+        const NULL = 1 << 8;
+        /// Its extents are all that there is of it, and its address means nothing to its process.
+        const PHYSICAL = 1 << 9;
+        /// In place of another, it gets the next key of that one's slot.
+        const NEXT_KEY = 1 << 10;
+    }
+}
+
+/// The values are those of `enum ibv_mw_type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[repr(u32)]
+pub enum WindowKind {
+    /// Any queue pair of its domain reaches it, and binding it again replaces its key.
+    OfDomain = 1,
+    /// Only the queue pair that bound it reaches it, until its key is invalidated.
+    OfQueuePair = 2,
+}
+
+/// What a full event queue does with the next event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[repr(u32)]
+pub enum EventQueueKind {
+    /// It loses it, and that is an event too.
+    Strict,
+    /// It overwrites the oldest.
+    Overwriting,
+    /// The daemon keeps it until there is room.
+    Patient,
+    /// Likewise, and it gets a copy of the events of every context and adapter.
+    Monitor,
 }
 
 pub type ControllerProfile = [u8; controller_profile::LEN];
@@ -187,18 +244,49 @@ records! {
     struct OpenContext { device: Guid, events: EventMask, token: Handle, padding: u32 }
 
     /// The descriptor counts the entries of the event queue at `block`.
-    struct ContextOpened { block: u64, token: Handle, padding: u32 }
+    struct ContextOpened { block: u64, token: Handle, queue: Handle }
 
     /// Destroys the caller's objects in the context, and the context if no one else holds it.
     struct CloseContext { context: Handle }
 
     /// Says that a full event queue has room again.
-    struct RefillEvents { context: Handle }
+    struct RefillEvents { queue: Handle }
+    /// It gets nothing until events are mapped to it. The reply's descriptor is its counter.
+    struct CreateEventQueue { context: Handle, entries: u32, kind: EventQueueKind }
+    /// Each type of event has one queue in a context, the latest that it was mapped to, or none.
+    struct MapEvents { mask: EventMask, queue: Handle, unmap: bool, padding: [u8; 3] }
+    /// The trailer is a [`VendorRequest`].
+    struct VendorCall { context: Handle }
+    /// Makes an event happen, with its consequences. `subject` is the number of a queue pair, or
+    /// the handle of a completion queue or a shared receive queue.
+    struct VendorRequest { subject: u32, inject: EventKind, padding: [u8; 3] }
 
     struct CreateDomain { context: Handle }
 
     /// The trailer lists, in order, the [extents](crate::memory::Extent) that touch the range.
-    struct Register { address: u64, length: u64, iova: u64, domain: Handle, access: Access }
+    struct Register {
+        /// With a source, the offset into that.
+        address: u64,
+        length: u64,
+        iova: u64,
+        domain: Handle,
+        access: Access,
+        flags: RegionFlags,
+        /// A region or memory of the adapter's, whose pages it shares.
+        source: Handle,
+        /// A region that is to become this one.
+        replace: Handle,
+        padding: u32,
+    }
+    struct CreateWindow { domain: Handle, kind: WindowKind }
+    /// For importing a domain, or else a region.
+    struct Describe { object: Handle, is_domain: bool, padding: [u8; 3] }
+    struct Description { length: u64, key: u32, domain: Handle }
+    /// Device memory if it has no name: new, or another hold on `existing`. Memory with a name is
+    /// made by whoever names it first.
+    struct OpenMemory { name: [u8; 64], length: u64, context: Handle, existing: Handle }
+    /// The descriptor is an arena, in whose data window it lies.
+    struct MemoryOpened { offset: u64, length: u64, handle: Handle, padding: u32 }
 
     struct Registered { handle: Handle, key: u32 }
 
@@ -209,13 +297,29 @@ records! {
     struct CreateChannel { context: Handle }
 
     struct Created { block: u64, handle: Handle, capacity: u32 }
+    /// `set_aside` counts completions that the library has taken and the program has not polled.
+    struct ResizeCompletionQueue { queue: Handle, entries: u32, set_aside: u32 }
+    /// Queue pairs that are created from now on use `lane`.
+    struct Resized { capacity: u32, lane: u32 }
+    /// An event waits for `count` completions, but no longer than `microseconds`.
+    struct Moderate { queue: Handle, count: u16, microseconds: u16 }
 
     struct CreateCompletionQueue { context: Handle, channel: Handle, entries: u32 }
 
     #[derive(Default, PartialEq, Eq)]
     struct QueueSize { depth: u32, segments: u32 }
 
-    struct CreateSharedReceiveQueue { domain: Handle, size: QueueSize }
+    /// One for XRC has a domain of that kind and a completion queue. Its number is its handle's low bits.
+    struct CreateSharedReceiveQueue { domain: Handle, size: QueueSize, xrc_domain: Handle, completions: Handle }
+    /// The reply is the block of a larger ring, which is not in use yet.
+    struct PrepareReceives { queue: Handle, depth: u32 }
+    /// The reply counts the receives that were moved to the start of that ring.
+    struct SwitchReceives { queue: Handle }
+    /// With a descriptor, the domain is that of its file. The flags are `O_CREAT` and `O_EXCL`.
+    struct OpenXrcDomain { context: Handle, create: bool, exclusive: bool, padding: u16 }
+    /// A hold on the receiving end of an XRC connection, which is new if `number` is zero.
+    struct OpenXrcTarget { xrc_domain: Handle, number: Qpn }
+    struct XrcTargetOpened { handle: Handle, number: Qpn }
 
     struct CreateQueuePair {
         domain: Handle,
@@ -270,7 +374,9 @@ records! {
         channel: Handle,
         lane: u32,
         target: Qpn,
-        /// What completions give as the source of a message.
+ /// Windows of type 2 are bound to it.
+ target_handle: Handle,
+ /// What completions give as the source of a message.
         source: Qpn,
         access: Access,
         target_qkey: u32,
@@ -282,7 +388,6 @@ records! {
         mtu: Mtu,
         /// A send that finds no receive may wait for one.
         patient: bool,
-        path_bits: u8,
-        padding: [u8; 5],
+        path_bits: u8, padding: u8,
     }
 }

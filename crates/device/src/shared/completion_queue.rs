@@ -41,6 +41,8 @@ shared! {
     struct Arming {
         /// The armed bits, and above them a count of the events raised.
         word: AtomicU32,
+        /// The completions that are to pass before one raises the event.
+        skipped: AtomicU32,
     }
 
     struct Header {
@@ -51,6 +53,8 @@ shared! {
         share: AtomicU32,
         crowded: AtomicU32,
         epoch: AtomicU32,
+        /// Whether entries get the time.
+        timed: AtomicU32,
         arming: Arming,
         lanes: [LaneControl; CompletionQueue::MAX_LANES as usize],
     }
@@ -66,7 +70,7 @@ pub struct Carried {
 }
 
 impl Carried {
-    pub const MAX: usize = ENTRY_LEN - PAYLOAD_AT;
+    pub const MAX: usize = TIME_AT - PAYLOAD_AT;
 }
 
 #[derive(Clone, Copy, Debug, Default, TryFromBytes, IntoBytes, Immutable)]
@@ -84,18 +88,27 @@ pub struct Entry {
 pub struct Polled {
     pub entry: Entry,
     pub payload: [u8; Carried::MAX],
+    /// By [`clock`], if the queue keeps times.
+    pub time: u64,
 }
 
 impl From<Entry> for Polled {
     fn from(entry: Entry) -> Self {
-        Self { entry, payload: [0; _] }
+        Self { entry, payload: [0; _], time: 0 }
     }
 }
 
-/// A slot is its position plus one, a stamp, the entry, and the carried bytes.
+/// A slot is its position plus one, a stamp, the entry, the carried bytes and the time.
 const ENTRY_LEN: usize = 128;
 const ENTRY_AT: usize = 8;
+const TIME_AT: usize = ENTRY_LEN - 8;
 const PAYLOAD_AT: usize = ENTRY_AT + size_of::<Entry>();
+
+/// The adapters' clock, in nanoseconds. It is the same in every process.
+pub fn clock() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
 
 #[derive(Clone)]
 pub struct CompletionQueue {
@@ -107,7 +120,6 @@ impl CompletionQueue {
     pub const LEN: usize = size_of::<Header>();
     pub const MAX_LANES: u32 = 127;
     pub const OWNER_LANE: u32 = 0;
-    pub const ENGINE_LANE: u32 = 1;
 
     pub fn open(window: &Arc<Window>, offset: u64) -> Result<Self> {
         Ok(Self { block: window.block(offset, Self::LEN)?, window: window.clone() })
@@ -123,11 +135,21 @@ impl CompletionQueue {
         let producer = &self.block.lanes[index as usize].producer;
         producer.offset.store(offset, Relaxed);
         producer.order.store(entries.ilog2(), Relaxed);
-        self.block.capacity.store(capacity, Relaxed);
-        self.block.share.store(capacity / (index + 1), Relaxed);
-        self.block.crowded.store(1, Relaxed);
+        self.set_capacity(capacity, index + 1);
         self.block.lane_count.store(index + 1, Release);
         Ok(lane)
+    }
+
+    /// For the daemon.
+    pub fn set_capacity(&self, capacity: u32, lanes: u32) {
+        self.block.capacity.store(capacity, Relaxed);
+        self.block.share.store(capacity / lanes, Relaxed);
+        self.block.crowded.store(1, Relaxed);
+    }
+
+    /// For the owner, before any entry is published.
+    pub fn keep_times(&self) {
+        self.block.timed.store(1, Release);
     }
 
     #[inline]
@@ -148,18 +170,37 @@ impl CompletionQueue {
         Ok(Lane { queue: self.clone(), slots, index: index as usize, entries })
     }
 
-    pub fn arm(&self, solicited_only: bool) {
+    /// The event comes with the completion after the next `skipped` of that kind.
+    pub fn arm(&self, solicited_only: bool, skipped: u32) {
         let bit = if solicited_only { ARMED_FOR_SOLICITED } else { ARMED_FOR_ANY };
+        self.block.arming.skipped.store(skipped, Relaxed);
         self.block.arming.word.fetch_or(bit, SeqCst);
         fence(SeqCst);
     }
 
-    /// After publishing: disarms the queue and counts an event, if it is armed for such an entry.
+    /// After publishing: whether the queue is armed for such an entry.
+    #[inline]
+    pub fn is_armed_for(&self, solicited: bool) -> bool {
+        fence(SeqCst);
+        self.block.arming.word.load(SeqCst) & if solicited { ARMED } else { ARMED_FOR_ANY } != 0
+    }
+
+    /// After publishing: disarms the queue and counts an event, if this entry is the one for that.
     #[inline]
     pub fn fire(&self, solicited: bool) -> bool {
-        fence(SeqCst);
-        let wanted = if solicited { ARMED } else { ARMED_FOR_ANY };
-        let next = |word: u32| (word & wanted != 0).then(|| (word | ARMED).wrapping_add(1));
+        self.is_armed_for(solicited)
+            && self
+                .block
+                .arming
+                .skipped
+                .try_update(SeqCst, SeqCst, |left| left.checked_sub(1))
+                .is_err()
+            && self.fire_now()
+    }
+
+    /// The same, however it is armed.
+    pub fn fire_now(&self) -> bool {
+        let next = |word: u32| (word & ARMED != 0).then(|| (word | ARMED).wrapping_add(1));
         self.block.arming.word.try_update(SeqCst, SeqCst, next).is_ok()
     }
 
@@ -310,6 +351,9 @@ impl Lane {
             1..=16 => self.slots.read_bytes(slot + PAYLOAD_AT, &mut into.payload[..16]),
             _ => self.slots.read_bytes(slot + PAYLOAD_AT, &mut into.payload),
         }
+        if self.queue.block.timed.load(Relaxed) != 0 {
+            into.time = self.slots.read(slot + TIME_AT).unwrap_or(0);
+        }
         self.control().consumer.head.store(position.wrapping_add(1), Release);
         is_valid
     }
@@ -331,6 +375,9 @@ impl Reservation<'_> {
         let slot = lane.slot_at(position);
         if !payload.is_empty() {
             lane.slots.write_bytes(slot + PAYLOAD_AT, &payload[..payload.len().min(Carried::MAX)]);
+        }
+        if lane.queue.block.timed.load(Relaxed) != 0 {
+            lane.slots.write(slot + TIME_AT, &[clock()]);
         }
         lane.slots.write(slot + ENTRY_AT, &[*entry]);
         let [sequence, stamped] = lane.slots.get::<[AtomicU32; 2]>(slot);

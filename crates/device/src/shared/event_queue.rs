@@ -1,105 +1,33 @@
-//! Asynchronous events, in a ring laid out like the event queue of a Hermon adapter.
+//! A ring of events, laid out like the event queue of a Hermon adapter.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
+use zerocopy::TryFromBytes;
 
 use super::window::Block;
-use super::{Counter, Window};
+use super::{Counter, EventKind, QueuedEvent, Window};
 use crate::Result;
-use crate::protocol::Handle;
 
-/// An event's type, which is also its bit in an [`EventMask`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
-#[repr(u8)]
-pub enum EventKind {
-    PathMigrated = 0x01,
-    CommunicationEstablished = 0x02,
-    SendQueueDrained = 0x03,
-    CompletionQueueError = 0x04,
-    WorkQueueCatastrophe = 0x05,
-    PathMigrationFailed = 0x07,
-    InternalError = 0x08,
-    PortStateChange = 0x09,
-    InvalidRequest = 0x10,
-    AccessViolation = 0x11,
-    LastReceiveReached = 0x13,
-    ReceiveLimitReached = 0x14,
-    ClientReregister = 0x16,
-    PortManagement = 0x1d,
-}
-
-impl EventKind {
-    /// Whether its subject is a port's number, and not an object.
-    pub fn is_of_port(self) -> bool {
-        matches!(self, Self::PortStateChange | Self::ClientReregister | Self::PortManagement)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PortEvent {
-    Down,
-    Active,
-    Reregister,
-    Lid,
-    Gid,
-    Pkeys,
-    Manager,
-}
-
-impl PortEvent {
-    /// Its type and subtype.
-    pub const fn code(self) -> (EventKind, u8) {
-        match self {
-            Self::Down => (EventKind::PortStateChange, 1),
-            Self::Active => (EventKind::PortStateChange, 4),
-            Self::Reregister => (EventKind::ClientReregister, 0),
-            Self::Lid => (EventKind::PortManagement, 1),
-            Self::Gid => (EventKind::PortManagement, 2),
-            Self::Pkeys => (EventKind::PortManagement, 3),
-            Self::Manager => (EventKind::PortManagement, 4),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(transparent)]
-pub struct EventMask(pub u64);
-
-impl EventMask {
-    /// Everything but completions, which go to channels.
-    pub const ASYNCHRONOUS: Self = Self(!1);
-
-    pub fn selects(self, kind: EventKind) -> bool {
-        self.0 >> kind as u8 & 1 == 1
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct QueuedEvent {
-    pub kind: EventKind,
-    pub subtype: u8,
-    /// The handle of an object, or the number of a port.
-    pub subject: u32,
-}
-
-impl QueuedEvent {
-    pub fn concerns(&self, object: Handle) -> bool {
-        self.subject == object.0 && !self.kind.is_of_port()
-    }
-}
-
-const ENTRIES: u32 = 128;
 const ENTRY_LEN: usize = 32;
 
 /// An entry's bytes 28 to 31, when the owner bit is set.
 const OWNER: u32 = u32::from_ne_bytes([0, 0, 0, 0x80]);
 
+/// Whether an entry raises the queue's counter. Entries gather in any case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arming {
+    /// The next does, and the queue is then fired.
+    Armed = 0x9,
+    Fired = 0xa,
+    AlwaysArmed = 0xb,
+}
+
 shared! {
     struct Header {
         consumed: AtomicU32,
+        arming: AtomicU32,
         /// The daemon is keeping events that did not fit, and wants to hear when there is room.
         backlogged: AtomicU32,
     }
@@ -108,63 +36,122 @@ shared! {
 /// One end of the ring. An entry is ready when its owner bit equals the parity of the lap.
 pub struct EventQueue {
     block: Block<Header>,
+    entries: u32,
     /// The entries that this end has written, or read.
     position: u32,
     pub counter: Counter,
 }
 
 impl EventQueue {
-    pub const LEN: usize = size_of::<Header>() + ENTRIES as usize * ENTRY_LEN;
+    /// Of a context's own queue.
+    pub const ENTRIES: u32 = 128;
 
-    pub fn create(window: &Arc<Window>, offset: u64) -> Result<Self> {
-        let queue = Self::open(window, offset, Counter::create()?)?;
-        (0..ENTRIES).for_each(|position| queue.owner(position).store(OWNER, Release));
+    /// `entries` is a power of two.
+    pub fn len_for(entries: u32) -> usize {
+        size_of::<Header>() + entries as usize * ENTRY_LEN
+    }
+
+    pub fn create(window: &Arc<Window>, offset: u64, entries: u32, arming: Arming) -> Result<Self> {
+        let queue = Self::open(window, offset, entries, Counter::create()?)?;
+        (0..entries).for_each(|position| queue.owner(position).store(OWNER, Release));
+        queue.block.arming.store(arming as u32, SeqCst);
         Ok(queue)
     }
 
-    pub fn open(window: &Arc<Window>, offset: u64, counter: Counter) -> Result<Self> {
-        Ok(Self { block: window.block(offset, Self::LEN)?, position: 0, counter })
+    pub fn open(window: &Arc<Window>, offset: u64, entries: u32, counter: Counter) -> Result<Self> {
+        Ok(Self {
+            block: window.block(offset, Self::len_for(entries))?,
+            entries,
+            position: 0,
+            counter,
+        })
     }
 
-    fn entry_at(position: u32) -> usize {
-        size_of::<Header>() + (position % ENTRIES) as usize * ENTRY_LEN
+    fn entry_at(&self, position: u32) -> usize {
+        size_of::<Header>() + (position % self.entries) as usize * ENTRY_LEN
     }
 
     fn owner(&self, position: u32) -> &AtomicU32 {
-        self.block.get(Self::entry_at(position) + ENTRY_LEN - 4)
+        self.block.get(self.entry_at(position) + ENTRY_LEN - 4)
     }
 
     fn ready_mark(&self) -> u32 {
-        OWNER * (self.position / ENTRIES % 2)
+        OWNER * (self.position / self.entries % 2)
     }
 
-    /// Returns false if the ring is full, after asking the reader to say when it no longer is.
-    pub fn push(&mut self, event: QueuedEvent) -> bool {
-        let is_full = || self.position.wrapping_sub(self.block.consumed.load(SeqCst)) >= ENTRIES;
-        if is_full() {
+    /// By the count that the reader has published.
+    pub fn is_full(&self) -> bool {
+        self.position.wrapping_sub(self.block.consumed.load(SeqCst)) >= self.entries
+    }
+
+    /// Like [`EventQueue::is_full`], but first asks the reader to say when it no longer is.
+    pub fn stays_full(&self) -> bool {
+        if self.is_full() {
             self.block.backlogged.store(1, SeqCst);
-            if is_full() {
-                return false;
-            }
         }
-        let fields = [[0, event.kind as u8, 0, event.subtype], event.subject.to_be_bytes()];
-        self.block.write(Self::entry_at(self.position), &fields);
-        self.owner(self.position).store(self.ready_mark(), Release);
-        self.position = self.position.wrapping_add(1);
-        self.counter.raise();
-        true
+        self.is_full()
     }
 
-    pub fn pop(&mut self) -> Option<QueuedEvent> {
-        if self.owner(self.position).load(Acquire) & OWNER != self.ready_mark() {
-            return None;
+    /// If the ring is full, it overwrites the oldest entry.
+    pub fn push(&mut self, event: QueuedEvent) {
+        let head = u32::from_be_bytes([0, event.kind as u8, 0, event.subtype]);
+        let fields =
+            [head, event.subject, event.number, event.adapter, event.pid].map(u32::to_be_bytes);
+        self.block.write(self.entry_at(self.position), &fields);
+        self.owner(self.position).store(self.ready_mark(), SeqCst);
+        self.position = self.position.wrapping_add(1);
+        self.interrupt();
+    }
+
+    fn interrupt(&self) {
+        let fired = self.block.arming.compare_exchange(
+            Arming::Armed as u32,
+            Arming::Fired as u32,
+            SeqCst,
+            SeqCst,
+        );
+        if fired.is_ok() || fired == Err(Arming::AlwaysArmed as u32) {
+            self.counter.raise();
         }
-        let [[_, kind, _, subtype], subject] =
-            self.block.read::<[[u8; 4]; 2]>(Self::entry_at(self.position))?;
+    }
+
+    fn is_ready(&self) -> bool {
+        self.owner(self.position).load(SeqCst) & OWNER == self.ready_mark()
+    }
+
+    /// For the reader. An entry that is waiting raises the counter at once.
+    pub fn arm(&self, arming: Arming) {
+        self.block.arming.store(arming as u32, SeqCst);
+        if self.is_ready() {
+            self.interrupt();
+        }
+    }
+
+    pub fn arming(&self) -> Arming {
+        let word = self.block.arming.load(Acquire);
+        [Arming::Armed, Arming::AlwaysArmed]
+            .into_iter()
+            .find(|&arming| arming as u32 == word)
+            .unwrap_or(Arming::Fired)
+    }
+
+    /// Takes the next entry, and publishes the count of those taken.
+    pub fn pop(&mut self) -> Option<QueuedEvent> {
+        let fields = self
+            .is_ready()
+            .then(|| self.block.read::<[[u8; 4]; 5]>(self.entry_at(self.position)))??;
         self.position = self.position.wrapping_add(1);
         self.block.consumed.store(self.position, SeqCst);
-        let kind = EventKind::try_read_from_bytes(&[kind]).ok()?;
-        Some(QueuedEvent { kind, subtype, subject: u32::from_be_bytes(subject) })
+        let ([_, kind, _, subtype], [_, subject, number, adapter, pid]) =
+            (fields[0], fields.map(u32::from_be_bytes));
+        Some(QueuedEvent {
+            kind: EventKind::try_read_from_bytes(&[kind]).ok()?,
+            subtype,
+            subject,
+            number,
+            adapter,
+            pid,
+        })
     }
 
     /// After popping: whether to tell the daemon that there is room.
@@ -179,17 +166,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_owner_bit_tells_laps_apart_and_a_full_ring_loses_nothing() {
+    fn the_owner_bit_tells_laps_apart_and_a_full_ring_says_so() {
         let window = Arena::create().unwrap().queues;
-        let mut writer = EventQueue::create(&window, 0).unwrap();
-        let mut reader = EventQueue::open(&window, 0, Counter::create().unwrap()).unwrap();
-        let event =
-            |subject| QueuedEvent { kind: EventKind::SendQueueDrained, subtype: 1, subject };
+        let mut writer = EventQueue::create(&window, 0, 8, Arming::Fired).unwrap();
+        let mut reader = EventQueue::open(&window, 0, 8, Counter::create().unwrap()).unwrap();
+        let event = |subject| QueuedEvent::new(EventKind::SendQueueDrained, 1, subject);
         for lap in 0..3 {
             assert_eq!(reader.pop(), None);
-            assert!((0..ENTRIES).all(|n| writer.push(event(lap + n))) && !writer.push(event(0)));
-            assert!((0..ENTRIES).all(|n| reader.pop() == Some(event(lap + n))));
-            assert!(reader.take_backlogged() && !reader.take_backlogged());
+            (0..8).for_each(|n| writer.push(event(lap + n)));
+            assert!(writer.stays_full());
+            assert!((0..8).all(|n| reader.pop() == Some(event(lap + n))));
+            assert!(reader.take_backlogged() && !reader.take_backlogged() && !writer.is_full());
         }
     }
 }

@@ -18,9 +18,13 @@ use crate::{Error, Result};
 /// A registered range of one process's memory.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Region {
+    /// For a window of type 2, the one queue pair through which it is reached.
     pub domain: Handle,
+    /// None if only the engine can reach it.
     pub process: Handle,
     pub access: Access,
+    /// Its key is good for peers alone.
+    pub is_window: bool,
     /// The address of its first byte in work requests, and in the process.
     pub iova: u64,
     pub address: u64,
@@ -30,14 +34,23 @@ pub struct Region {
 }
 
 impl Region {
+    /// What [`Region::locate`] is to be given for a request that came by `queue_pair`, of `domain`.
+    #[inline]
+    pub fn scope(&self, domain: Handle, queue_pair: Handle) -> Handle {
+        if self.domain == queue_pair { queue_pair } else { domain }
+    }
+
     /// The one access check: where `range` starts in the process, if a queue pair in `domain` may
     /// use it with the rights `needs`.
     #[inline]
     pub fn locate(&self, domain: Handle, range: Segment, needs: Access) -> Option<u64> {
         let offset = range.address.checked_sub(self.iova)?;
         let inside = u64::from(range.length) <= self.length.checked_sub(offset)?;
-        (inside && self.domain == domain && self.access.contains(needs))
-            .then(|| self.address.wrapping_add(offset))
+        (inside
+            && self.domain == domain
+            && self.access.contains(needs)
+            && !(self.is_window && needs.is_empty()))
+        .then(|| self.address.wrapping_add(offset))
     }
 }
 
@@ -51,7 +64,7 @@ shared! {
     }
 
     struct Slot {
-        /// The region's handle, which is not reused as a key is, above its key. Zero if free.
+        /// A serial number, which is not reused as a key is, above the key. Zero if free.
         stamp: AtomicU64,
         domain: AtomicU32,
         process: AtomicU32,
@@ -61,6 +74,7 @@ shared! {
 }
 
 const RIGHTS_SHIFT: u32 = 56;
+const WINDOW: u64 = 1 << 63;
 
 /// Tells whether what was found under a key still holds.
 #[derive(Clone, Copy)]
@@ -136,7 +150,8 @@ impl KeyTable {
         let region = Region {
             domain: Handle(slot.domain.load(Relaxed)),
             process: Handle(slot.process.load(Relaxed)),
-            access: Access::from_bits_retain((word(2) >> RIGHTS_SHIFT) as u32),
+            access: Access::from_bits_truncate((word(2) >> RIGHTS_SHIFT) as u32),
+            is_window: word(2) & WINDOW != 0,
             iova: word(0),
             address: word(1),
             length: word(2) & ((1 << RIGHTS_SHIFT) - 1),
@@ -148,17 +163,18 @@ impl KeyTable {
             .then_some((region, Stamp { word: NonNull::from(&slot.stamp), value }))
     }
 
-    pub fn publish(&self, key: u32, handle: Handle, region: &Region) -> Result<()> {
+    pub fn publish(&self, key: u32, serial: u32, region: &Region) -> Result<()> {
         assert!(self.writable && key >> 8 != 0);
         let slot = self.slot(key).map_err(Error::during("grow the key table"))?;
         let Region { iova, address, length, mapped, access, .. } = *region;
-        let rights = u64::from(access.bits()) << RIGHTS_SHIFT;
+        let rights =
+            u64::from(access.bits()) << RIGHTS_SHIFT | if region.is_window { WINDOW } else { 0 };
         let words = [iova, address, rights | length, mapped.address, mapped.length, mapped.offset];
         fence(Release);
         slot.words.iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
         slot.domain.store(region.domain.0, Relaxed);
         slot.process.store(region.process.0, Relaxed);
-        slot.stamp.store(u64::from(handle.0) << 32 | u64::from(key), Release);
+        slot.stamp.store(u64::from(serial) << 32 | u64::from(key), Release);
         self.header.slots.fetch_max((key >> 8) + 1, Release);
         Ok(())
     }
@@ -266,13 +282,13 @@ mod tests {
     fn only_the_current_key_of_a_slot_is_found() {
         let daemon = KeyTable::create().unwrap();
         let client = KeyTable::open(daemon.share().unwrap()).unwrap();
-        daemon.publish(0x0123_4501, Handle(1), &Region { length: 9, ..Region::default() }).unwrap();
+        daemon.publish(0x0123_4501, 1, &Region { length: 9, ..Region::default() }).unwrap();
         let (region, stamp) = client.find(0x0123_4501).unwrap();
         assert_eq!(region.length, 9);
         assert!([0, 0x0123_4502, u32::MAX].into_iter().all(|key| client.find(key).is_none()));
         daemon.withdraw(0x0123_4501);
         assert!(client.find(0x0123_4501).is_none());
-        daemon.publish(0x0123_4501, Handle(2), &region).unwrap();
+        daemon.publish(0x0123_4501, 2, &region).unwrap();
         // SAFETY: `client` still exists.
         assert!(!unsafe { stamp.is_current_for(0x0123_4501) });
     }

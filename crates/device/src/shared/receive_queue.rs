@@ -64,7 +64,7 @@ pub struct Offer {
     pub id: u64,
     pub slot: u32,
     position: u64,
-    ordinal: u32,
+    pub ordinal: u32,
 }
 
 /// After the header come a word for each slot, holding a lap and a claimant, and then the bodies.
@@ -93,13 +93,20 @@ impl ReceiveQueue {
         Ok(Self { block, slots, stride, max_segments: size.segments })
     }
 
+    /// Whether a queue of this depth would have a ring of this size, or a smaller one.
+    pub fn has_room_for(&self, depth: u32) -> bool {
+        2 * depth <= self.slots
+    }
+
     pub fn slots(&self) -> u32 {
         self.slots
     }
 
+    /// Slots are numbered from the size of their ring, so that those of a queue that has grown
+    /// are not mistaken for its earlier ones.
     #[inline]
     pub fn slot_of(&self, position: u64) -> u32 {
-        position as u32 & (self.slots - 1)
+        position as u32 & (self.slots - 1) | self.slots
     }
 
     /// Laps count from one, so that a zeroed slot is a lap behind.

@@ -89,7 +89,7 @@ pub struct SendQueue {
 
 impl SendQueue {
     fn geometry(size: QueueSize, inline: u32) -> (u32, usize) {
-        let body = (size.segments as usize * size_of::<Segment>()).max(inline as usize);
+        let body = (size.segments.max(1) as usize * size_of::<Segment>()).max(inline as usize);
         (size.depth.next_power_of_two(), (BODY_AT + body).next_multiple_of(64))
     }
 
@@ -101,7 +101,9 @@ impl SendQueue {
     pub fn open(window: &Arc<Window>, offset: u64, size: QueueSize, inline: u32) -> Result<Self> {
         let (slots, stride) = Self::geometry(size, inline);
         let block = window.block(offset, Self::len_for(size, inline))?;
-        Ok(Self { block, slots, stride, max_segments: size.segments, max_inline: inline })
+        // The word of an atomic write is inline on any queue.
+        let max_inline = inline.max(softib_transport::Atomic::LEN);
+        Ok(Self { block, slots, stride, max_segments: size.segments, max_inline })
     }
 
     pub fn slots(&self) -> u32 {

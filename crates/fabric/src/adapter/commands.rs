@@ -6,6 +6,7 @@ use softib_device::protocol::*;
 use softib_device::{Errno, Error, Result};
 
 use super::Adapters;
+use super::processes::duplicate;
 use super::registry::Kind;
 use crate::subnet::{Port, PortId};
 
@@ -37,6 +38,19 @@ impl Adapters {
     /// Carries out a command of the attached process `caller`. One that is pending has to wait
     /// for a poster, and is to be tried again from the start.
     pub fn execute(&mut self, caller: Handle, request: &Message) -> Result<Poll<Message>> {
+        let outcome = self.carry_out(caller, request);
+        // Reading events must not be what makes more of them.
+        if !matches!(outcome, Ok(Poll::Pending)) && request.code != RefillEvents::CODE {
+            self.raise_command_done(
+                caller,
+                request,
+                outcome.as_ref().err().map_or(0, |error| error.errno.raw_os_error() as u8),
+            );
+        }
+        outcome
+    }
+
+    fn carry_out(&mut self, caller: Handle, request: &Message) -> Result<Poll<Message>> {
         if !self.processes.get(&caller).is_some_and(|process| process.alive) {
             return Err(Error::new(Errno::NOTCONN, "the process is not attached"));
         }
@@ -71,24 +85,45 @@ impl Adapters {
                 return Ok(self.close_context(caller, home.context).map(|()| done()));
             }
             RefillEvents::CODE => {
-                if let Some(sink) = self.sink(decode::<RefillEvents>(request)?.context, caller) {
-                    sink.refill();
-                }
+                self.events.refill(caller, decode::<RefillEvents>(request)?.queue);
                 done()
             }
+            CreateEventQueue::CODE => self.create_event_queue(caller, decode(request)?)?,
+            MapEvents::CODE => self.map_events(caller, decode(request)?).map(|()| done())?,
+            VendorCall::CODE => self.vendor_call(caller, request).map(|()| done())?,
+            CreateWindow::CODE => Message::reply(&self.create_window(caller, decode(request)?)?),
+            Describe::CODE => Message::reply(&self.describe_object(caller, decode(request)?)?),
+            OpenMemory::CODE => self.open_memory(caller, decode(request)?)?,
+            ResizeCompletionQueue::CODE => {
+                Message::reply(&self.resize_completion_queue(caller, decode(request)?)?)
+            }
+            Moderate::CODE => self.moderate(caller, decode(request)?).map(|()| done())?,
+            PrepareReceives::CODE => {
+                Message::reply(&self.prepare_receives(caller, decode(request)?)?)
+            }
+            SwitchReceives::CODE => {
+                return Ok(self
+                    .switch_receives(caller, decode::<SwitchReceives>(request)?.queue)?
+                    .map(|moved| Message::reply(&moved)));
+            }
+            OpenXrcDomain::CODE => {
+                let file = request.descriptors.first().map(duplicate).transpose()?;
+                Message::reply(&self.open_xrc_domain(caller, decode(request)?, file)?)
+            }
+            OpenXrcTarget::CODE => Message::reply(&self.open_xrc_target(caller, decode(request)?)?),
             CreateDomain::CODE => {
                 let home = self.home_in(caller, decode::<CreateDomain>(request)?.context)?;
                 Message::reply(&self.registry.insert(Kind::Domain, home, &[])?)
             }
-            Register::CODE => Message::reply(&self.register(
-                caller,
-                decode(request)?,
-                request.trailer(Register::NAME)?,
-            )?),
+            Register::CODE => {
+                return Ok(self
+                    .register(caller, decode(request)?, request.trailer(Register::NAME)?)?
+                    .map(|made| Message::reply(&made)));
+            }
             Revoke::CODE => {
                 let Revoke { region } = decode(request)?;
                 self.home_of(caller, region, Kind::Region)?;
-                return Ok(self.revoke(region).map(|()| done()));
+                return Ok(self.regions.revoke(region, &self.processes).map(|()| done()));
             }
             CreateChannel::CODE => self
                 .create_channel(self.home_in(caller, decode::<CreateChannel>(request)?.context)?)?,
@@ -114,6 +149,7 @@ impl Adapters {
                 let kind = self.registry.get(object).ok_or_else(gone)?.kind;
                 self.home_of(caller, object, kind)?;
                 self.registry.check_unused(object)?;
+                self.regions.check_unshared(object)?;
                 if self.queue_pairs.get(&object).is_some_and(|found| found.datagrams.groups > 0) {
                     return Err(Error::new(
                         Errno::BUSY,

@@ -1,10 +1,15 @@
 //! Completion queues, their lanes, and the channels that they wake.
 
+use std::time::{Duration, Instant};
+
 use rustc_hash::FxHashSet;
-use softib_device::protocol::{CreateCompletionQueue, Created, Handle, Message};
+use softib_device::protocol::{
+    CreateCompletionQueue, Created, Handle, Message, Moderate, ResizeCompletionQueue, Resized,
+};
 use softib_device::shared::{self, Allocation, Counter, Entry, EventKind, Lane};
 use softib_device::{Errno, Error, Result, limits};
-use softib_transport::{Completion, State};
+use softib_transport::{Completion, CompletionFlags, Role, State};
+use softib_wire::Qpn;
 
 use super::Adapters;
 use super::processes::{Process, duplicate};
@@ -12,6 +17,10 @@ use super::registry::{Home, Kind};
 
 /// A guest whose lane is full goes through the engine, so its lane need not be as large.
 const GUEST_LANE_ENTRIES: u32 = 4096;
+
+/// The syndromes of a completion queue's error.
+const OVERRUN: u8 = 1;
+pub const ACCESS_VIOLATION: u8 = 2;
 
 pub struct Channel {
     pub shared: shared::Channel,
@@ -26,10 +35,21 @@ struct LaneUse {
     _space: Allocation,
 }
 
+struct Moderation {
+    count: u16,
+    period: Duration,
+    /// The completions that an event is being held back for.
+    gathered: u16,
+}
+
 pub struct CompletionQueue {
     shared: shared::CompletionQueue,
     lanes: Vec<LaneUse>,
     capacity: u32,
+    /// The lanes of the owner and of the engine, and their size. Growing gives both new ones.
+    own_lanes: [u32; 2],
+    lane_entries: u32,
+    moderation: Option<Moderation>,
     pub channel: Option<Handle>,
     pub queue_pairs: FxHashSet<Handle>,
     pub overrun: bool,
@@ -37,8 +57,6 @@ pub struct CompletionQueue {
 }
 
 impl CompletionQueue {
-    const FIRST_GUEST_LANE: usize = shared::CompletionQueue::ENGINE_LANE as usize + 1;
-
     fn add_lane(&mut self, owner: &Process, producer: Handle, entries: u32) -> Result<usize> {
         let index = self.lanes.len() as u32;
         if index == shared::CompletionQueue::MAX_LANES {
@@ -50,12 +68,20 @@ impl CompletionQueue {
         Ok(index as usize)
     }
 
+    fn add_own_lanes(&mut self, owner: &Process, process: Handle, entries: u32) -> Result<()> {
+        for (index, producer) in [process, Handle::NONE].into_iter().enumerate() {
+            let lane = self.add_lane(owner, producer, entries)?;
+            // It is never free for a guest.
+            (self.own_lanes[index], self.lanes[lane].links) = (lane as u32, 1);
+        }
+        self.lane_entries = entries;
+        Ok(())
+    }
+
     /// The lane through which `producer` publishes, held for one more link.
     pub fn hold_lane(&mut self, owner: &Process, producer: Handle) -> Result<u32> {
-        let own = self.lanes.iter().position(|used| used.producer == producer);
-        let free = || {
-            (Self::FIRST_GUEST_LANE..self.lanes.len()).find(|&index| self.lanes[index].links == 0)
-        };
+        let own = self.lanes.iter().rposition(|used| used.producer == producer);
+        let free = || self.lanes.iter().position(|used| used.links == 0);
         let index = match own.or_else(free) {
             Some(index) => index,
             None => self.add_lane(owner, producer, GUEST_LANE_ENTRIES.min(self.capacity + 1))?,
@@ -68,7 +94,7 @@ impl CompletionQueue {
     pub fn release_lane(&mut self, index: u32) {
         let used = &mut self.lanes[index as usize];
         used.links -= 1;
-        if used.links == 0 && index as usize >= Self::FIRST_GUEST_LANE {
+        if used.links == 0 {
             used.lane.repair();
         }
     }
@@ -76,6 +102,15 @@ impl CompletionQueue {
     pub fn lane(&self, index: u32) -> &Lane {
         &self.lanes[index as usize].lane
     }
+}
+
+/// As on mthca, the ring is the next power of two above the request, and holds one entry less.
+fn ring_for(entries: u32) -> Result<u32> {
+    if entries == 0 {
+        return Err(Error::invalid("a completion queue needs at least one entry"));
+    }
+    limits::at_most("completions", entries, limits::MAX_COMPLETIONS)
+        .map(|()| (entries + 1).next_power_of_two())
 }
 
 impl Adapters {
@@ -103,28 +138,25 @@ impl Adapters {
         request: CreateCompletionQueue,
     ) -> Result<Created> {
         let (home, channel) = (self.home_in(caller, request.context)?, request.channel.some());
-        if request.entries == 0 {
-            return Err(Error::invalid("a completion queue needs at least one entry"));
-        }
-        limits::at_most("completions", request.entries, limits::MAX_COMPLETIONS)?;
+        let entries = ring_for(request.entries)?;
         if let Some(channel) = channel {
             self.check_sibling(home, channel, Kind::Channel)?;
         }
-        // As on mthca, the ring is the next power of two above the request, less one entry.
-        let entries = (request.entries + 1).next_power_of_two();
         let owner = &self.processes[&caller];
         let space = owner.allocator.allocate(shared::CompletionQueue::LEN)?;
         let mut queue = CompletionQueue {
             shared: shared::CompletionQueue::open(space.window(), space.offset())?,
             lanes: Vec::new(),
             capacity: entries - 1,
+            own_lanes: [0; _],
+            lane_entries: 0,
+            moderation: None,
             channel,
             queue_pairs: FxHashSet::default(),
             overrun: false,
             space,
         };
-        queue.add_lane(owner, caller, entries)?;
-        queue.add_lane(owner, Handle::NONE, entries)?;
+        queue.add_own_lanes(owner, caller, entries)?;
 
         let handle = self.registry.insert(Kind::CompletionQueue, home, &[request.channel])?;
         let reply = Created { block: queue.space.offset(), handle, capacity: queue.capacity };
@@ -136,61 +168,155 @@ impl Adapters {
         self.completion_queues.get_mut(&handle).expect("a live completion queue")
     }
 
-    pub(super) fn complete(&mut self, queue_pair: Handle, completion: Completion, ticket: u32) {
+    pub(super) fn resize_completion_queue(
+        &mut self,
+        caller: Handle,
+        request: ResizeCompletionQueue,
+    ) -> Result<Resized> {
+        let (home, entries) = (
+            self.home_of(caller, request.queue, Kind::CompletionQueue)?,
+            ring_for(request.entries)?,
+        );
+        let queue =
+            self.completion_queues.get_mut(&request.queue).expect("a live completion queue");
+        let waiting = queue.shared.unpolled() + u64::from(request.set_aside);
+        if waiting >= entries.into() {
+            return Err(Error::invalid(format!(
+                "{waiting} completions are waiting, and would not fit"
+            )));
+        }
+        if entries > queue.lane_entries {
+            queue.add_own_lanes(&self.processes[&home.process], home.process, entries)?;
+        }
+        queue.capacity = entries - 1;
+        queue.shared.set_capacity(queue.capacity, queue.lanes.len() as u32);
+        Ok(Resized { capacity: queue.capacity, lane: queue.own_lanes[0] })
+    }
+
+    pub(super) fn moderate(
+        &mut self,
+        caller: Handle,
+        Moderate { queue: handle, count, microseconds }: Moderate,
+    ) -> Result<()> {
+        self.home_of(caller, handle, Kind::CompletionQueue)?;
+        self.end_moderation_period(handle);
+        let (queue, period) =
+            (self.completion_queue_mut(handle), Duration::from_micros(microseconds.into()));
+        queue.moderation =
+            (count > 1 && microseconds > 0).then_some(Moderation { count, period, gathered: 0 });
+        let links: Vec<_> = self.completion_queues[&handle]
+            .queue_pairs
+            .iter()
+            .flat_map(|&user| self.links_of(user))
+            .collect();
+        links.into_iter().for_each(|link| _ = self.withdraw(link));
+        Ok(())
+    }
+
+    /// Whether posters may publish to it. They have no timer, and no way into event queues.
+    pub(super) fn suits_posters(&self, handle: Handle) -> bool {
+        let queue = &self.completion_queues[&handle];
+        !queue.overrun
+            && queue.moderation.is_none()
+            && !self.is_awaited(handle, EventKind::Completion)
+    }
+
+    pub(super) fn complete(&mut self, queue_pair: Handle, mut completion: Completion, ticket: u32) {
         let source = &self.queue_pairs[&queue_pair];
         let handle = if completion.kind.is_receive() {
             source.receive_completions
         } else {
             source.send_completions
         };
-        let queue = &self.completion_queues[&handle];
-        if queue.overrun {
-            return self.break_queue_pair(queue_pair);
+        if source.transport.role() == Role::Responder {
+            (completion.source, completion.flags) =
+                (Qpn::new(source.receives.0), completion.flags | CompletionFlags::SHARED);
         }
+        let Some(queue) = self.completion_queues.get(&handle).filter(|queue| !queue.overrun) else {
+            return self.break_queue_pair(queue_pair);
+        };
         let entry = Entry { completion, ticket, ..Entry::default() };
-        let room =
-            queue.lane(shared::CompletionQueue::ENGINE_LANE).reserve_unless_overrun(queue.capacity);
+        let room = queue.lane(queue.own_lanes[1]).reserve_unless_overrun(queue.capacity);
         match room.map(|room| room.publish(&entry, &[], true)) {
-            Some(()) => drop(self.notify(handle, completion.is_solicited())),
-            None => self.overrun(handle),
+            Some(()) => self.notify(handle, completion.is_solicited()),
+            None => {
+                self.fail_completion_queue(handle, OVERRUN);
+                self.break_queue_pair(queue_pair);
+            }
         }
     }
 
-    /// Returns whether an event was raised.
-    fn notify(&self, handle: Handle, solicited: bool) -> bool {
-        let queue = &self.completion_queues[&handle];
-        let channel = queue.channel.filter(|_| queue.shared.fire(solicited));
-        channel.map(|channel| self.channels[&channel].shared.announce(handle)).is_some()
+    fn notify(&mut self, handle: Handle, solicited: bool) {
+        let queue = self.completion_queue_mut(handle);
+        match &mut queue.moderation {
+            Some(moderation) if queue.shared.is_armed_for(solicited) => {
+                moderation.gathered += 1;
+                let Moderation { count, period, gathered } = *moderation;
+                if gathered == count {
+                    self.end_moderation_period(handle);
+                } else if gathered == 1 {
+                    self.moderation_timers.set(handle, Some(Instant::now() + period));
+                }
+            }
+            None if queue.shared.fire(solicited) => self.announce(handle),
+            _ => {}
+        }
+    }
+
+    fn announce(&mut self, handle: Handle) {
+        if let Some(channel) = self.completion_queues[&handle].channel {
+            self.channels[&channel].shared.announce(handle);
+        }
+        self.raise(handle, EventKind::Completion);
+    }
+
+    pub(super) fn end_moderation_period(&mut self, handle: Handle) {
+        self.moderation_timers.set(handle, None);
+        let Some(CompletionQueue { moderation: Some(moderation), shared, .. }) =
+            self.completion_queues.get_mut(&handle)
+        else {
+            return;
+        };
+        if std::mem::take(&mut moderation.gathered) > 0 && shared.fire_now() {
+            self.announce(handle);
+        }
     }
 
     /// For a poster that died after publishing, perhaps before it could wake the reader. If it did
     /// not, the reader wakes once for nothing.
     pub(super) fn notify_again(&self, handle: Handle) {
         let queue = &self.completion_queues[&handle];
-        if let Some(channel) = queue.channel
-            && !self.notify(handle, true)
-            && queue.shared.events_beyond(0) != 0
-        {
-            self.channels[&channel].shared.counter.raise();
+        match queue.channel.map(|channel| &self.channels[&channel].shared) {
+            Some(channel) if queue.shared.fire_now() => channel.announce(handle),
+            Some(channel) if queue.shared.events_beyond(0) != 0 => channel.counter.raise(),
+            _ => {}
         }
     }
 
-    fn overrun(&mut self, handle: Handle) {
+    pub(super) fn fail_completion_queue(&mut self, handle: Handle, syndrome: u8) {
         let queue = self.completion_queue_mut(handle);
         queue.overrun = true;
         let mut queue_pairs: Vec<_> = queue.queue_pairs.iter().copied().collect();
         queue_pairs.sort_unstable();
-        self.raise(handle, EventKind::CompletionQueueError);
+        self.raise_with(handle, EventKind::CompletionQueueError, syndrome);
         queue_pairs.into_iter().for_each(|queue_pair| self.break_queue_pair(queue_pair));
     }
 
     /// A queue pair that cannot report completions cannot go on.
-    fn break_queue_pair(&mut self, handle: Handle) {
-        let transport = &mut self.queue_pair_mut(handle).transport;
-        if !matches!(transport.state(), State::Reset | State::Error) {
-            transport.fail();
-            self.publish_state(handle);
+    pub(super) fn break_queue_pair(&mut self, handle: Handle) {
+        if self.fail_queue_pair(handle) {
             self.raise(handle, EventKind::WorkQueueCatastrophe);
         }
+    }
+
+    /// False if it had no work to lose.
+    pub(super) fn fail_queue_pair(&mut self, handle: Handle) -> bool {
+        let transport = &mut self.queue_pair_mut(handle).transport;
+        let was_working = !matches!(transport.state(), State::Reset | State::Error);
+        if was_working {
+            transport.fail();
+            self.publish_state(handle);
+        }
+        was_working
     }
 }

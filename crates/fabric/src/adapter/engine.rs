@@ -4,7 +4,7 @@
 //! So requests take effect one after the other, just as on the direct path. Only packets for other
 //! hosts are gathered, and answered when the network has carried them.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use softib_device::protocol::Handle;
 use softib_device::shared::EventKind;
@@ -21,6 +21,9 @@ use crate::subnet::{Loss, Path, Trace};
 const TURN: u32 = 64;
 const ROUND: u32 = 256;
 
+/// A poster needs microseconds to be done with a key, unless it is stopped.
+const WINDOW_RETRY: Duration = Duration::from_millis(1);
+
 impl Adapters {
     pub(super) fn run_engine(&mut self) {
         let mut spent = 0;
@@ -34,6 +37,7 @@ impl Adapters {
     /// Gives a queue pair one turn, and returns the packets that it took.
     pub(super) fn run(&mut self, handle: Handle, now: Instant) -> u32 {
         let mut budget = TURN;
+        self.queue_pair_mut(handle).is_window_busy = false;
         self.send_responses(handle, now, &mut budget);
         self.deliver_waiting(handle, now);
         self.tend_receives(handle);
@@ -47,7 +51,12 @@ impl Adapters {
             .then(|| now + PARKED_RETRY);
         // One that is held up gets its turn when there is room, and not before.
         let timeout = queue_pair.transport.deadline().filter(|_| !self.ethernet.is_holding(handle));
-        let deadlines = [timeout, queue_pair.path.deadline(), parked];
+        let deadlines = [
+            timeout,
+            queue_pair.path.deadline(),
+            parked,
+            queue_pair.is_window_busy.then(|| now + WINDOW_RETRY),
+        ];
         self.schedule.set_timer(handle, deadlines.into_iter().flatten().min());
         TURN - budget
     }
@@ -64,6 +73,7 @@ impl Adapters {
         self.step(handle, |transport, host| transport.flush_receives(host));
         let queue_pair = self.queue_pair_mut(handle);
         if queue_pair.receives != handle
+            && queue_pair.transport.service() != Service::Xrc
             && !std::mem::replace(&mut queue_pair.last_receive_reported, true)
         {
             self.raise(handle, EventKind::LastReceiveReached);
@@ -71,7 +81,12 @@ impl Adapters {
     }
 
     /// Returns whether all have been sent. If not, the queue pair gets another turn.
-    fn send_responses(&mut self, handle: Handle, now: Instant, budget: &mut u32) -> bool {
+    pub(super) fn send_responses(
+        &mut self,
+        handle: Handle,
+        now: Instant,
+        budget: &mut u32,
+    ) -> bool {
         while self.queue_pairs.get(&handle).is_some_and(|found| found.transport.has_responses()) {
             if self.ethernet.holds_up(handle) {
                 return false;
@@ -216,6 +231,9 @@ impl Adapters {
         let headers = &packet.headers;
         if self.subnet.is_ethernet() && !self.queue_pairs[&target].accepts_from(&path.route) {
             return;
+        }
+        if headers.opcode.has_shared_queue() {
+            self.select_xrc_queue(target, headers.shared_queue, now);
         }
         let outcome = self.step(target, |transport, host| {
             transport.follow_path(path.to.number, &path.route, headers, host)?;

@@ -1,16 +1,21 @@
 //! A queue pair's view of its adapter: the shared queues, and memory through keys.
 
+use std::task::Poll;
+
 use softib_device::protocol::Handle;
 use softib_device::shared::{Body, Claimant, EventKind, Posted, SegmentList, SendQueue};
 use softib_transport::{
     Access, Atomic, Completion, Event, Fault, Host, Payload, ReceiveRequest, Segment, SendRequest,
     SendWork, State,
 };
-use softib_wire::Pkey;
+use softib_wire::{Pkey, Qpn};
 
-use super::Adapters;
-use super::queue_pairs::ReceiveQueue;
+use super::keys::LiveRegion;
+use super::processes::Process;
+use super::receive_queues::ReceiveQueue;
 use super::regions::Regions;
+use super::windows::Asker;
+use super::{Adapters, Table};
 use crate::subnet::{NodeId, PortId, Subnet};
 
 /// Something for the program to see, held back until the change of state behind it is in force.
@@ -30,7 +35,9 @@ pub struct QueuePairHost<'a> {
     receives_handle: Handle,
     /// Bounds a flush, which a program could otherwise keep going for ever.
     receives_left: u32,
-    regions: &'a Regions,
+    regions: &'a mut Regions,
+    processes: &'a Table<Process>,
+    is_window_busy: &'a mut bool,
     subnet: &'a Subnet,
     effects: &'a mut Vec<Effect>,
     /// The buffers of a shared receive queue are checked against its domain, not the queue pair's.
@@ -44,8 +51,13 @@ impl QueuePairHost<'_> {
         self
     }
 
-    fn domain_for(&self, needs: Access) -> Handle {
-        if needs == Access::LOCAL_WRITE { self.local_domain } else { self.domain }
+    fn locate(&self, range: Segment, needs: Access) -> Result<(&LiveRegion, u64), Fault> {
+        let domain = if needs == Access::LOCAL_WRITE { self.local_domain } else { self.domain };
+        self.regions.keys.locate(domain, self.handle, range, needs)
+    }
+
+    fn asker(&self) -> Asker {
+        Asker { queue_pair: self.handle, domain: self.domain }
     }
 }
 
@@ -105,22 +117,34 @@ impl Host for QueuePairHost<'_> {
     }
 
     fn permits(&self, range: Segment, needs: Access) -> bool {
-        self.regions.locate(self.domain_for(needs), range, needs).is_ok()
+        self.locate(range, needs).is_ok()
     }
 
     fn read(&mut self, range: Segment, needs: Access, into: &mut [u8]) -> Result<(), Fault> {
-        let (region, address) = self.regions.locate(self.domain_for(needs), range, needs)?;
-        region.memory.read(&region.extents, address, into)
+        self.locate(range, needs).and_then(|(region, address)| region.read(address, into))
     }
 
     fn write(&mut self, range: Segment, needs: Access, bytes: &[u8]) -> Result<(), Fault> {
-        let (region, address) = self.regions.locate(self.domain_for(needs), range, needs)?;
-        region.memory.write(&region.extents, address, bytes)
+        self.locate(range, needs).and_then(|(region, address)| region.write(address, bytes))
     }
 
     fn update(&mut self, word: Segment, atomic: Atomic) -> Result<u64, Fault> {
-        let (region, address) = self.regions.locate(self.domain, word, Access::REMOTE_ATOMIC)?;
-        region.memory.update(&region.extents, address, atomic)
+        self.locate(word, Access::REMOTE_ATOMIC)
+            .and_then(|(region, address)| self.regions.keys.update(region, address, atomic))
+    }
+
+    fn change_window(&mut self, work: &SendWork) -> Poll<Result<(), Fault>> {
+        let outcome = self.regions.change_window(self.asker(), work, self.processes);
+        *self.is_window_busy = outcome.is_pending();
+        outcome
+    }
+
+    fn invalidate(&mut self, key: u32) -> Result<(), Fault> {
+        self.regions.invalidate(self.asker(), key)
+    }
+
+    fn has_selected(&self, shared_queue: Qpn) -> bool {
+        self.receives_handle != self.handle && Qpn::new(self.receives_handle.0) == shared_queue
     }
 }
 
@@ -145,8 +169,10 @@ impl Adapters {
             allowance: &mut queue_pair.path.allowance,
             receives,
             receives_handle: queue_pair.receives,
-            receives_left: if spared { 0 } else { receives.shared.slots() },
-            regions: &self.regions,
+            receives_left: if spared || receives.has_failed { 0 } else { receives.shared.slots() },
+            regions: &mut self.regions,
+            processes: &self.processes,
+            is_window_busy: &mut queue_pair.is_window_busy,
             subnet: &self.subnet,
             effects: &mut effects,
         };

@@ -76,6 +76,7 @@ impl Adapters {
             // The first packet of a message sets the responder's sequence number.
             Service::Uc => sole(),
             Service::Ud => true,
+            Service::Xrc => return None,
         };
         let pkeys = (
             self.subnet.pkey(sender.port(), ours.pkey_index)?,
@@ -91,7 +92,8 @@ impl Adapters {
             && ours.mtu == theirs.mtu
             && pkeys.0.admits(pkeys.1)
             && target.transport.is_responder_idle()
-            && queues.iter().all(|queue| !self.completion_queues[queue].overrun)
+            && !self.receive_queues[&target.receives].has_failed
+            && queues.iter().all(|queue| self.suits_posters(*queue))
             && owner.alive
             && !owner.packets_only
             && !self.wanted.contains(&target_handle);
@@ -159,6 +161,7 @@ impl Adapters {
             channel: completions.channel.unwrap_or_default(),
             lane: link.lane,
             target: target.transport.number(),
+            target_handle: link.course.target,
             source: if service == Service::Ud {
                 sender.transport.number()
             } else {
@@ -174,7 +177,7 @@ impl Adapters {
             mtu: ours.mtu,
             patient: service == Service::Rc && ours.rnr_retry == RETRY_FOREVER,
             path_bits: route.path_bits,
-            padding: [0; _],
+            padding: 0,
         };
         let counter = channel.map(|channel| duplicate(&channel.shared.counter));
         let files = [owner.arena.queues.file(), owner.memory.file()].map(duplicate);
@@ -229,7 +232,7 @@ impl Adapters {
                 None
             }
             Intent::Claiming { slot } | Intent::Publishing { slot, .. } => {
-                Some(slot % receives.slots())
+                Some(receives.slot_of(slot.into()))
             }
             Intent::None => None,
         };
@@ -283,6 +286,11 @@ impl Adapters {
         self.close_link(handle);
         self.schedule.enqueue(sender);
         true
+    }
+
+    pub(super) fn withdraw_all(&mut self) {
+        let links: Vec<_> = self.links.keys().copied().collect();
+        links.into_iter().for_each(|link| _ = self.withdraw(link));
     }
 
     /// Withdraws the links to a queue pair, but for those of `spared`. True if none is left.

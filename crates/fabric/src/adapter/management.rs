@@ -91,10 +91,9 @@ impl Adapters {
         }
     }
 
-    pub(super) fn withdraw_outdated_links(&mut self) {
+    fn withdraw_outdated_links(&mut self) {
         if std::mem::take(&mut self.subnet.news.courses_changed) {
-            let links: Vec<_> = self.links.keys().copied().collect();
-            links.into_iter().for_each(|link| _ = self.withdraw(link));
+            self.withdraw_all();
         }
     }
 

@@ -1,12 +1,15 @@
 //! The adapters of a fabric: the objects that programs create on them, and the work they do.
 
 mod commands;
+mod commons;
 mod completions;
 mod connections;
 mod datagrams;
 mod engine;
 mod events;
 mod host;
+mod injection;
+mod keys;
 mod links;
 mod mad_ports;
 mod management;
@@ -14,10 +17,13 @@ mod network;
 mod path;
 mod processes;
 mod queue_pairs;
+mod receive_queues;
 mod regions;
 mod registry;
 mod report;
 mod schedule;
+mod windows;
+mod xrc;
 
 use std::rc::Rc;
 use std::time::Instant;
@@ -29,16 +35,21 @@ use softib_device::shared::KeyTable;
 use softib_transport::Random;
 use softib_wire::Qpn;
 
+use self::commons::Commons;
 use self::completions::{Channel, CompletionQueue};
 use self::datagrams::Attachments;
+use self::events::Events;
 use self::host::Effect;
+use self::keys::LiveRegion;
 use self::links::Link;
 use self::mad_ports::MadPort;
 use self::processes::{Context, Process};
-use self::queue_pairs::{QueuePair, ReceiveQueue};
+use self::queue_pairs::QueuePair;
+use self::receive_queues::ReceiveQueue;
 use self::regions::Regions;
 use self::registry::Registry;
 use self::schedule::Schedule;
+use self::xrc::Xrc;
 use crate::Options;
 use crate::capture::Captures;
 use crate::connections::Connections;
@@ -47,6 +58,7 @@ use crate::management::Management;
 use crate::manager::Manager;
 use crate::poller::Poller;
 use crate::subnet::{NodeId, Subnet};
+use crate::timers::Timers;
 
 type Table<T> = FxHashMap<Handle, T>;
 
@@ -67,7 +79,13 @@ pub struct Adapters {
     registry: Registry,
     processes: Table<Process>,
     contexts: Table<Context>,
+    events: Events,
     regions: Regions,
+    commons: Option<Commons>,
+    /// Each hold on memory of an adapter's own, as a region over all of it would be.
+    memories: Table<LiveRegion>,
+    xrc: Xrc,
+    moderation_timers: Timers<Handle>,
     channels: Table<Channel>,
     completion_queues: Table<CompletionQueue>,
     /// A queue pair's own receive queue has the queue pair's handle.
@@ -114,6 +132,11 @@ impl Adapters {
             registry: Registry::default(),
             processes: Table::default(),
             contexts: Table::default(),
+            events: Events::default(),
+            commons: None,
+            memories: Table::default(),
+            xrc: Xrc::default(),
+            moderation_timers: Timers::default(),
             channels: Table::default(),
             completion_queues: Table::default(),
             receive_queues: Table::default(),
@@ -136,14 +159,22 @@ impl Adapters {
         if self.ethernet.is_worth_spinning(now) {
             return Some(now);
         }
-        [self.schedule.deadline(now), self.management_deadline(now), self.connections.deadline(now)]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            self.schedule.deadline(now),
+            self.management_deadline(now),
+            self.connections.deadline(now),
+            self.moderation_timers.earliest(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     pub fn work(&mut self) {
         self.run_engine();
+        while let Some(queue) = self.moderation_timers.pop_due(Instant::now()) {
+            self.end_moderation_period(queue);
+        }
         self.with_connections(Connections::work);
         self.manage(Instant::now());
         self.flush_network();
@@ -151,7 +182,7 @@ impl Adapters {
     }
 
     pub fn keys(&self) -> &KeyTable {
-        self.regions.table()
+        self.regions.keys.table()
     }
 
     fn queue_pair_mut(&mut self, handle: Handle) -> &mut QueuePair {

@@ -28,8 +28,7 @@ impl Adapters {
 
     pub fn start_capture(&mut self, sink: OwnedFd, owner: Option<u64>) -> Result<()> {
         self.captures.start(sink, owner)?;
-        self.subnet.news.courses_changed = true;
-        self.withdraw_outdated_links();
+        self.withdraw_all();
         Ok(())
     }
 

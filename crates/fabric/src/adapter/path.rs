@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use softib_device::protocol::Handle;
 use softib_device::shared::{Need, Takeover};
 use softib_transport::{Address, State};
-use softib_wire::Qpn;
+use softib_wire::{Qpn, Service};
 
 use super::Adapters;
 
@@ -53,6 +53,7 @@ impl Adapters {
         let owner = &self.processes[&queue_pair.home.process];
         queue_pair.transport.state() == State::ReadyToSend
             && !queue_pair.transport.is_lossy()
+            && queue_pair.transport.service() != Service::Xrc
             && owner.alive
             && !owner.packets_only
             && !self.wanted.contains(&handle)

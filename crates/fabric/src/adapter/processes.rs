@@ -7,8 +7,10 @@ use std::task::Poll;
 
 use rustix::event::EventfdFlags;
 use softib_device::memory::{Probe, ProcessMemory};
-use softib_device::protocol::{Attach, Attached, ContextOpened, Handle, Message, OpenContext};
-use softib_device::shared::{Allocation, Allocator, Arena, ProcessBlock};
+use softib_device::protocol::{
+    Attach, Attached, ContextOpened, EventQueueKind, Handle, Message, OpenContext,
+};
+use softib_device::shared::{Allocation, Allocator, Arena, EventQueue, ProcessBlock};
 use softib_device::{Errno, Error, Result};
 
 use super::events::EventSink;
@@ -31,7 +33,7 @@ pub struct Process {
     /// The queue pair behind each bell, and the bells that are free again.
     bells: Vec<Handle>,
     free_bells: Vec<u32>,
-    contexts: Vec<Handle>,
+    pub contexts: Vec<Handle>,
     _space: Allocation,
 }
 
@@ -64,7 +66,8 @@ impl Process {
 /// An open device. After a fork, several processes hold it, each with its own event queue.
 pub struct Context {
     pub adapter: NodeId,
-    pub holders: Table<EventSink>,
+    /// The event queues of each, of which the first came with the context.
+    pub holders: Table<Vec<Handle>>,
 }
 
 pub fn duplicate(descriptor: impl AsFd) -> Result<OwnedFd> {
@@ -139,12 +142,20 @@ impl Adapters {
                 _ => return Err(Error::invalid("there is no such context to join")),
             },
         };
-        let sink = EventSink::new(&self.processes[&caller].allocator, request.events)?;
-        let reply = ContextOpened { block: sink.block(), token, padding: 0 };
+        let sink = EventSink::new(
+            &self.processes[&caller].allocator,
+            caller,
+            EventQueue::ENTRIES,
+            EventQueueKind::Patient,
+            request.events,
+        )?;
+        let queue = self.registry.fresh_handle(|handle| self.events.sinks.contains_key(handle));
+        let reply = ContextOpened { block: sink.block(), token, queue };
         let reply = Message::reply(&reply).with_descriptors([duplicate(sink.counter())?]);
         let context =
             self.contexts.entry(token).or_insert(Context { adapter, holders: Table::default() });
-        context.holders.insert(caller, sink);
+        context.holders.insert(caller, vec![queue]);
+        self.events.sinks.insert(queue, sink);
         self.process_mut(caller).contexts.push(token);
         Ok(reply)
     }
@@ -173,8 +184,18 @@ impl Adapters {
         let mut tickets = Vec::new();
         match kind {
             Kind::QueuePair => tickets = std::task::ready!(self.destroy_queue_pair(object)),
-            Kind::Region => std::task::ready!(self.revoke(object)),
-            Kind::SharedReceiveQueue => drop(self.receive_queues.remove(&object)),
+            Kind::Region | Kind::Window => std::task::ready!(self.destroy_keyed(object)),
+            Kind::Memory => {
+                self.memories.remove(&object);
+                self.regions.forget(object);
+            }
+            Kind::XrcTarget => std::task::ready!(self.close_xrc_target(object)),
+            Kind::XrcDomain => self.xrc.close_domain(object),
+            Kind::EventQueue => self.destroy_event_queue(object),
+            Kind::SharedReceiveQueue => {
+                self.remove_xrc_queue(object);
+                self.receive_queues.remove(&object);
+            }
             Kind::CompletionQueue => drop(self.completion_queues.remove(&object)),
             Kind::Channel => drop(self.channels.remove(&object)),
             Kind::Controller => {
@@ -216,10 +237,12 @@ impl Adapters {
     pub(super) fn close_context(&mut self, process: Handle, context: Handle) -> Poll<()> {
         let last = self.contexts[&context].holders.len() == 1;
         std::task::ready!(self.clear_context(context, (!last).then_some(process)));
+        let queues =
+            self.contexts.get_mut(&context).and_then(|context| context.holders.remove(&process));
+        queues.into_iter().flatten().for_each(|queue| _ = self.events.sinks.remove(&queue));
         if last {
             self.contexts.remove(&context);
-        } else if let Some(context) = self.contexts.get_mut(&context) {
-            context.holders.remove(&process);
+            self.registry.failed.remove(&context);
         }
         self.process_mut(process).contexts.retain(|held| *held != context);
         Poll::Ready(())

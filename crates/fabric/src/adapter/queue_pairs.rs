@@ -1,21 +1,19 @@
-//! Creating, changing and destroying queue pairs and shared receive queues.
+//! Creating, changing and destroying queue pairs.
 
 use std::task::Poll;
 use std::time::Instant;
 
 use rustc_hash::FxHashSet;
-use softib_device::protocol::{
-    CreateQueuePair, CreateSharedReceiveQueue, Created, Handle, ModifyQueuePair, QueuePairCreated,
-    QueueSize,
-};
-use softib_device::shared::{self, Allocation, Claimant, SegmentList, SendQueue};
+use softib_device::protocol::{CreateQueuePair, Handle, ModifyQueuePair, QueuePairCreated};
+use softib_device::shared::{Allocation, Claimant, SegmentList, SendQueue};
 use softib_device::{Error, Result, limits};
-use softib_transport::{Address, AttributeMask, Attributes, State};
-use softib_wire::{Qpn, Route};
+use softib_transport::{Address, AttributeMask, Attributes, Role, State};
+use softib_wire::{Qpn, Route, Service};
 
 use super::Adapters;
 use super::datagrams::DatagramState;
 use super::path::PathState;
+use super::receive_queues::{ReceiveQueue, check_size};
 use super::registry::{Home, Kind};
 use crate::ethernet::source_towards;
 use crate::subnet::{NodeId, PORT_MTU, PortId};
@@ -23,15 +21,6 @@ use crate::subnet::{NodeId, PORT_MTU, PortId};
 /// Lower numbers are for management.
 const FIRST_NUMBER: u32 = 0x10;
 const NUMBER_LIMIT: u32 = Qpn::MULTICAST.get();
-
-pub struct ReceiveQueue {
-    pub shared: shared::ReceiveQueue,
-    pub size: QueueSize,
-    pub domain: Handle,
-    /// When the engine first found a poster holding the gate, unless it has got through since.
-    pub shut_since: Option<Instant>,
-    pub space: Allocation,
-}
 
 pub struct QueuePair {
     pub transport: softib_transport::QueuePair,
@@ -51,6 +40,8 @@ pub struct QueuePair {
     pub awaited: Option<Handle>,
     pub datagrams: DatagramState,
     pub last_receive_reported: bool,
+    /// Its next request changes a window whose key a poster is still using.
+    pub is_window_busy: bool,
     /// When its peer may next be told of congestion.
     pub next_notification: Instant,
     bell: u32,
@@ -70,43 +61,7 @@ impl QueuePair {
     }
 }
 
-fn check_size(size: QueueSize) -> Result<()> {
-    limits::at_most("work requests", size.depth, limits::MAX_DEPTH)?;
-    limits::at_most("scatter/gather entries", size.segments, limits::MAX_SEGMENTS)
-}
-
 impl Adapters {
-    fn new_receive_queue(
-        &self,
-        home: Home,
-        domain: Handle,
-        size: QueueSize,
-    ) -> Result<ReceiveQueue> {
-        check_size(size)?;
-        let space = self.processes[&home.process]
-            .allocator
-            .allocate(shared::ReceiveQueue::len_for(size))?;
-        let shared = shared::ReceiveQueue::open(space.window(), space.offset(), size)?;
-        Ok(ReceiveQueue { shared, size, domain, shut_since: None, space })
-    }
-
-    pub(super) fn create_shared_receive_queue(
-        &mut self,
-        caller: Handle,
-        request: CreateSharedReceiveQueue,
-    ) -> Result<Created> {
-        let CreateSharedReceiveQueue { domain, size } = request;
-        let home = Home { process: caller, ..self.home_of(caller, domain, Kind::Domain)? };
-        if size.depth == 0 {
-            return Err(Error::invalid("a shared receive queue needs at least one entry"));
-        }
-        let queue = self.new_receive_queue(home, domain, size)?;
-        let handle = self.registry.insert(Kind::SharedReceiveQueue, home, &[domain])?;
-        let reply = Created { block: queue.space.offset(), handle, capacity: size.depth };
-        self.receive_queues.insert(handle, queue);
-        Ok(reply)
-    }
-
     /// Numbers go round, so that packets for a queue pair that is gone do not reach a new one.
     /// Where strangers can send packets, they are drawn at random.
     fn fresh_number(&mut self, adapter: NodeId) -> Qpn {
@@ -128,12 +83,28 @@ impl Adapters {
         caller: Handle,
         request: CreateQueuePair,
     ) -> Result<QueuePairCreated> {
+        let home = Home { process: caller, ..self.home_of(caller, request.domain, Kind::Domain)? };
+        self.check_sibling(home, request.send_completions, Kind::CompletionQueue)?;
+        self.check_sibling(home, request.receive_completions, Kind::CompletionQueue)?;
+        if request.service == Service::Xrc && request.shared_receives != Handle::NONE {
+            return Err(Error::invalid("the sending end of an XRC connection has no receives"));
+        }
+        self.build_queue_pair(
+            home,
+            request,
+            if request.service == Service::Xrc { Role::Requester } else { Role::Both },
+        )
+    }
+
+    pub(super) fn build_queue_pair(
+        &mut self,
+        home: Home,
+        request: CreateQueuePair,
+        role: Role,
+    ) -> Result<QueuePairCreated> {
         let CreateQueuePair {
             domain, send_completions, receive_completions, shared_receives, ..
         } = request;
-        let home = Home { process: caller, ..self.home_of(caller, domain, Kind::Domain)? };
-        self.check_sibling(home, send_completions, Kind::CompletionQueue)?;
-        self.check_sibling(home, receive_completions, Kind::CompletionQueue)?;
         check_size(request.send)?;
         limits::at_most("inline bytes", request.inline, limits::MAX_INLINE)?;
         let own_receives = match shared_receives.some() {
@@ -142,7 +113,7 @@ impl Adapters {
             }
             None => Some(self.new_receive_queue(home, domain, request.receive)?),
         };
-        let owner = &self.processes[&caller];
+        let owner = &self.processes[&home.process];
         let bell = owner.next_bell()?;
         let space = owner.allocator.allocate(SendQueue::len_for(request.send, request.inline))?;
         let sends = SendQueue::open(space.window(), space.offset(), request.send, request.inline)?;
@@ -164,7 +135,8 @@ impl Adapters {
             padding: 0,
         };
         let queue_pair = QueuePair {
-            transport: softib_transport::QueuePair::new(number, request.service, mtu),
+            transport: softib_transport::QueuePair::new(number, request.service, mtu)
+                .with_role(role),
             home,
             domain,
             send_completions,
@@ -177,17 +149,23 @@ impl Adapters {
             awaited: None,
             datagrams: DatagramState::default(),
             last_receive_reported: false,
+            is_window_busy: false,
             next_notification: Instant::now(),
             bell,
             _space: space,
         };
-        self.process_mut(caller).assign_bell(handle);
+        self.process_mut(home.process).assign_bell(handle);
         self.numbers.insert((home.adapter, number), handle);
         self.receive_queues.extend(own_receives.map(|queue| (handle, queue)));
         self.queue_pairs.insert(handle, queue_pair);
         for queue in [send_completions, receive_completions] {
-            self.completion_queue_mut(queue).queue_pairs.insert(handle);
+            self.completion_queues
+                .entry(queue)
+                .and_modify(|queue| _ = queue.queue_pairs.insert(handle));
         }
+        self.receive_queues
+            .entry(shared_receives)
+            .and_modify(|queue| _ = queue.users.insert(handle));
         Ok(reply)
     }
 
@@ -248,13 +226,23 @@ impl Adapters {
         }
     }
 
+    /// The queue pair that a handle of the caller's is, or is a hold on, and the handle's home.
+    fn queue_pair_behind(&self, caller: Handle, handle: Handle) -> Result<(Handle, Home)> {
+        let (target, kind) = self
+            .xrc
+            .target_of(handle)
+            .map_or((handle, Kind::QueuePair), |target| (target, Kind::XrcTarget));
+        Ok((target, self.home_of(caller, handle, kind)?))
+    }
+
     pub(super) fn modify_queue_pair(
         &mut self,
         caller: Handle,
         request: ModifyQueuePair,
     ) -> Result<Poll<Vec<u32>>> {
-        let ModifyQueuePair { queue_pair: handle, mask, attributes } = request;
-        self.home_of(caller, handle, Kind::QueuePair)?;
+        let (ModifyQueuePair { mask, attributes, .. }, (handle, home)) =
+            (request, self.queue_pair_behind(caller, request.queue_pair)?);
+        self.registry.check_working(home)?;
         let refused = |error: softib_transport::TransitionError| Error::invalid(error.to_string());
         let queue_pair = &self.queue_pairs[&handle];
         let next = queue_pair.transport.check(&attributes, mask).map_err(refused)?;
@@ -263,6 +251,11 @@ impl Adapters {
             return Ok(Poll::Pending);
         }
 
+        if next == State::Reset && self.xrc.holds_of(handle).is_some() {
+            // The receive that it may be filling is not the caller's to take back.
+            self.queue_pair_mut(handle).transport.fail();
+            self.step(handle, |transport, host| transport.flush_receives(host));
+        }
         let tickets = if next == State::Reset { self.discard_work(handle) } else { Vec::new() };
         self.queue_pair_mut(handle).transport.modify(&attributes, mask).map_err(refused)?;
         if mask.contains(AttributeMask::AV) {
@@ -297,7 +290,7 @@ impl Adapters {
         caller: Handle,
         handle: Handle,
     ) -> Result<Attributes> {
-        self.home_of(caller, handle, Kind::QueuePair)?;
+        let (handle, _) = self.queue_pair_behind(caller, handle)?;
         self.links_of(handle).into_iter().for_each(|link| self.collect(link));
         Ok(self.queue_pairs[&handle].transport.attributes())
     }
@@ -312,8 +305,13 @@ impl Adapters {
         self.numbers.remove(&(queue_pair.home.adapter, queue_pair.transport.number()));
         self.process_mut(queue_pair.home.process).free_bell(queue_pair.bell);
         for queue in [queue_pair.send_completions, queue_pair.receive_completions] {
-            self.completion_queue_mut(queue).queue_pairs.remove(&handle);
+            self.completion_queues
+                .entry(queue)
+                .and_modify(|queue| _ = queue.queue_pairs.remove(&handle));
         }
+        self.receive_queues
+            .entry(queue_pair.receives)
+            .and_modify(|queue| _ = queue.users.remove(&handle));
         Poll::Ready(queue_pair.transport.held_tickets().collect())
     }
 

@@ -1,111 +1,104 @@
-//! Memory regions and their keys.
+//! Memory regions, and what shares their pages.
 
-use std::collections::VecDeque;
-use std::rc::Rc;
-use std::task::Poll;
+use std::task::{Poll, ready};
 
-use rustc_hash::{FxHashMap, FxHashSet};
-use softib_device::memory::{Extent, ProcessMemory};
-use softib_device::protocol::{Handle, Register, Registered};
-use softib_device::shared::{KeyTable, Region};
+use rustc_hash::FxHashSet;
+use softib_device::memory::Extent;
+use softib_device::protocol::{Describe, Description, Handle, RegionFlags, Register, Registered};
+use softib_device::shared::Region;
 use softib_device::{Errno, Error, Result, limits};
-use softib_transport::{Access, Fault, Random, Segment};
+use softib_transport::{Access, next_key};
 
+use super::keys::{Keys, LiveRegion};
+use super::processes::Process;
 use super::registry::{Home, Kind};
+use super::windows::Windows;
 use super::{Adapters, Table};
 
-/// Freed slots rest until this many have gathered, so that a stale key stays stale for long.
-const RESTING_SLOTS: usize = 256;
-
-/// The daemon's own copy of a region, with all its extents and not only the largest.
-pub struct LiveRegion {
-    region: Region,
-    pub extents: Vec<Extent>,
-    pub memory: Rc<ProcessMemory>,
-}
-
 pub struct Regions {
-    table: KeyTable,
-    live: FxHashMap<u32, LiveRegion>,
-    /// The key of each region, until it is withdrawn and nobody is using it.
-    keys: Table<u32>,
-    /// The last key of each free slot.
-    free: VecDeque<u32>,
-    slots: u32,
-    /// Where strangers can send packets, whole keys are drawn at random instead.
-    random: Option<Random>,
-    taken: FxHashSet<u32>,
+    pub keys: Keys,
+    pub windows: Windows,
+    /// The regions and windows that share each object's pages, and the other way round. They may be
+    /// another process's, so unlike children they do not keep it from going with its own.
+    sharers: Table<FxHashSet<Handle>>,
+    sources: Table<Handle>,
 }
 
 impl Regions {
     pub fn new(is_exposed: bool) -> Result<Self> {
-        let table = KeyTable::create()?;
         Ok(Self {
-            table,
-            live: FxHashMap::default(),
-            keys: Table::default(),
-            free: VecDeque::new(),
-            slots: 1,
-            random: is_exposed.then(Random::default),
-            taken: FxHashSet::default(),
+            keys: Keys::new(is_exposed)?,
+            windows: Windows::default(),
+            sharers: Table::default(),
+            sources: Table::default(),
         })
     }
 
-    pub fn table(&self) -> &KeyTable {
-        &self.table
-    }
-
-    /// The region that grants this access, and the address of `range` in its process.
-    pub fn locate(
-        &self,
-        domain: Handle,
-        range: Segment,
-        needs: Access,
-    ) -> Result<(&LiveRegion, u64), Fault> {
-        let live = self.live.get(&range.key).ok_or(Fault::Denied)?;
-        Ok((live, live.region.locate(domain, range, needs).ok_or(Fault::Denied)?))
-    }
-
-    /// A key whose slot is free, and is now taken.
-    fn fresh_key(&mut self) -> Result<u32> {
-        let exhausted = || Error::new(Errno::NOMEM, "the fabric has no memory keys left");
-        if let Some(random) = &mut self.random {
-            let keys = std::iter::repeat_with(|| random.draw() % (KeyTable::SLOTS << 8));
-            return keys
-                .take(1000)
-                .find(|key| key >> 8 != 0 && self.taken.insert(key >> 8))
-                .ok_or_else(exhausted);
+    pub fn set_source(&mut self, sharer: Handle, source: Handle) {
+        if let Some(old) = self.sources.remove(&sharer) {
+            self.sharers.entry(old).and_modify(|sharers| _ = sharers.remove(&sharer));
         }
-        if self.free.len() > RESTING_SLOTS || self.slots == KeyTable::SLOTS {
-            return self
-                .free
-                .pop_front()
-                .map(|last| last & !0xff | last.wrapping_add(1) & 0xff)
-                .ok_or_else(exhausted);
-        }
-        self.slots += 1;
-        Ok((self.slots - 1) << 8)
-    }
-
-    fn free_key(&mut self, key: u32) {
-        match self.taken.remove(&(key >> 8)) {
-            true => self.table.trim(key),
-            false => self.free.push_back(key),
+        if source != Handle::NONE {
+            self.sources.insert(sharer, source);
+            self.sharers.entry(source).or_default().insert(sharer);
         }
     }
 
-    fn publish(&mut self, handle: Handle, live: LiveRegion) -> Result<u32> {
-        let key = self.fresh_key()?;
-        self.table.publish(key, handle, &live.region).inspect_err(|_| self.free_key(key))?;
-        self.live.insert(key, live);
-        self.keys.insert(handle, key);
-        Ok(key)
+    pub fn check_unshared(&self, object: Handle) -> Result<()> {
+        match self.sharers.get(&object).map_or(0, FxHashSet::len) {
+            0 => Ok(()),
+            count => {
+                Err(Error::new(Errno::BUSY, format!("{count} windows or regions share its pages")))
+            }
+        }
+    }
+
+    /// Ready once nothing can touch the object's memory any more, by its key or by a sharer's.
+    pub fn revoke(&mut self, object: Handle, processes: &Table<Process>) -> Poll<()> {
+        let (mut pending, mut outcome) = (vec![object], Poll::Ready(()));
+        while let Some(next) = pending.pop() {
+            pending.extend(self.sharers.get(&next).into_iter().flatten());
+            if self.keys.withdraw(next, processes).is_pending() {
+                outcome = Poll::Pending;
+            }
+        }
+        outcome
+    }
+
+    /// For an object that has been revoked, or that has no key.
+    pub fn forget(&mut self, object: Handle) {
+        self.set_source(object, Handle::NONE);
+        self.sharers
+            .remove(&object)
+            .into_iter()
+            .flatten()
+            .for_each(|sharer| _ = self.sources.remove(&sharer));
+        self.windows.remove(object, self.keys.key_of(object));
+        self.keys.release(object);
+    }
+}
+
+impl LiveRegion {
+    /// A part of the same pages, with other rights and another address, if it has those pages and
+    /// they may be written where that is asked for.
+    pub fn share(&self, offset: u64, length: u64, iova: u64, access: Access) -> Option<Self> {
+        let writes =
+            access.intersects(Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+        let fits =
+            length <= self.region.length.checked_sub(offset)? && iova.checked_add(length).is_some();
+        let region =
+            Region { address: self.region.address + offset, length, iova, access, ..self.region };
+        let is_sharable = !self.region.is_window && !self.flags.contains(RegionFlags::NULL);
+        (fits && is_sharable && (!writes || self.region.access.contains(Access::LOCAL_WRITE)))
+            .then(|| Self { region, ..self.clone() })
     }
 }
 
 fn check(request: &Register, extents: &[Extent]) -> Result<()> {
-    let Register { address, length, iova, access, .. } = *request;
-    if length > limits::MAX_REGION_SIZE || address.max(iova).checked_add(length).is_none() {
+    let Register { address, length, iova, access, flags, .. } = *request;
+    let is_unpinned = flags.intersects(RegionFlags::ON_DEMAND | RegionFlags::NULL);
+    let limit = if is_unpinned { limits::MAX_ON_DEMAND_SIZE } else { limits::MAX_REGION_SIZE };
+    if length > limit || address.max(iova).checked_add(length).is_none() {
         return Err(Error::invalid(format!("a region cannot have {length} bytes at {address:#x}")));
     }
     if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
@@ -113,8 +106,16 @@ fn check(request: &Register, extents: &[Extent]) -> Result<()> {
     {
         return Err(Error::invalid("remote write and atomic access need local write access too"));
     }
+    if flags.contains(RegionFlags::NULL) && access != Access::LOCAL_WRITE {
+        return Err(Error::invalid("peers cannot reach a null region"));
+    }
     // Adapters translate by pages, and atomics rely on a word's alignment being kept.
-    if !(address ^ iova).is_multiple_of(rustix::param::page_size() as u64) {
+    let unit = if flags.contains(RegionFlags::ZERO_BASED) || request.source != Handle::NONE {
+        1
+    } else {
+        rustix::param::page_size() as u64
+    };
+    if !(address ^ iova).is_multiple_of(unit) {
         return Err(Error::invalid("a region's iova must have its address's offset within a page"));
     }
     let end_of = |end: u64, next: &Extent| {
@@ -123,40 +124,122 @@ fn check(request: &Register, extents: &[Extent]) -> Result<()> {
     extents
         .iter()
         .try_fold(0, end_of)
-        .map(drop)
-        .ok_or_else(|| Error::invalid("a region's extents are out of order"))
+        .ok_or_else(|| Error::invalid("a region's extents are out of order"))?;
+    let covered = || {
+        extents
+            .iter()
+            .try_fold(address, |end, next| (next.address == end).then_some(end + next.length))
+    };
+    match (is_unpinned && !extents.is_empty())
+        || (flags.contains(RegionFlags::PHYSICAL) && covered() != Some(address + length))
+    {
+        true => Err(Error::invalid("the extents are not those of such a region")),
+        false => Ok(()),
+    }
 }
 
 impl Adapters {
+    fn live_region(
+        &self,
+        home: Home,
+        request: &Register,
+        extents: Vec<Extent>,
+    ) -> Result<LiveRegion> {
+        let Register { address, length, iova, domain, access, flags, source, .. } = *request;
+        if source == Handle::NONE {
+            let mapped = Extent::largest(&extents);
+            let region = Region {
+                domain,
+                process: home.process,
+                access,
+                is_window: false,
+                iova,
+                address,
+                length,
+                mapped,
+            };
+            return Ok(LiveRegion {
+                region,
+                flags,
+                extents: extents.into(),
+                memory: self.processes[&home.process].memory.clone(),
+                pages: None,
+            });
+        }
+        let (kind, whole) = match self.memories.get(&source) {
+            Some(whole) => (Kind::Memory, Some(whole)),
+            None => (Kind::Region, self.regions.keys.get(source)),
+        };
+        let is_near = self.home_of(home.process, source, kind)?.adapter == home.adapter
+            && source != request.replace;
+        let shared =
+            whole.filter(|_| is_near).and_then(|whole| whole.share(address, length, iova, access));
+        let mut shared = shared.ok_or(Error::invalid(
+            "the memory to share does not have those bytes, or those rights",
+        ))?;
+        shared.region.domain = domain;
+        shared.flags.set(RegionFlags::BINDABLE, flags.contains(RegionFlags::BINDABLE));
+        Ok(shared)
+    }
+
     pub(super) fn register(
         &mut self,
         caller: Handle,
         request: Register,
         extents: Vec<Extent>,
-    ) -> Result<Registered> {
-        let Register { address, length, iova, domain, access } = request;
-        let home = Home { process: caller, ..self.home_of(caller, domain, Kind::Domain)? };
+    ) -> Result<Poll<Registered>> {
+        let home = Home { process: caller, ..self.home_of(caller, request.domain, Kind::Domain)? };
         check(&request, &extents)?;
-        let mapped = Extent::largest(&extents);
-        let region = Region { domain, process: caller, access, iova, address, length, mapped };
-        let live = LiveRegion { region, extents, memory: self.processes[&caller].memory.clone() };
-
-        let handle = self.registry.insert(Kind::Region, home, &[domain])?;
-        let key =
-            self.regions.publish(handle, live).inspect_err(|_| self.registry.remove(handle))?;
-        Ok(Registered { handle, key })
+        let live = self.live_region(home, &request, extents)?;
+        let (handle, key) = match request.replace.some() {
+            Some(handle) => {
+                self.check_sibling(home, handle, Kind::Region)?;
+                self.registry.check_working(home)?;
+                self.regions.check_unshared(handle)?;
+                if self.regions.revoke(handle, &self.processes).is_pending() {
+                    return Ok(Poll::Pending);
+                }
+                self.registry.set_parent(handle, request.domain);
+                let key = self.regions.keys.key_of(handle);
+                (
+                    handle,
+                    if request.flags.contains(RegionFlags::NEXT_KEY) { next_key(key) } else { key },
+                )
+            }
+            None => {
+                let handle = self.registry.insert(Kind::Region, home, &[request.domain])?;
+                (
+                    handle,
+                    self.regions
+                        .keys
+                        .reserve(handle)
+                        .inspect_err(|_| self.registry.remove(handle))?,
+                )
+            }
+        };
+        let published = self.regions.keys.publish(handle, key, Some(live));
+        if published.is_err() && handle != request.replace {
+            _ = self.destroy(handle, Kind::Region);
+        }
+        published?;
+        self.regions.set_source(handle, request.source);
+        Ok(Poll::Ready(Registered { handle, key }))
     }
 
-    /// Ready once nothing can touch the region's memory any more.
-    pub(super) fn revoke(&mut self, region: Handle) -> Poll<()> {
-        let Some(&key) = self.regions.keys.get(&region) else { return Poll::Ready(()) };
-        self.regions.live.remove(&key);
-        self.regions.table.withdraw(key);
-        if self.processes.values().any(|process| process.alive && process.block.is_using(key)) {
-            return Poll::Pending;
-        }
-        self.regions.keys.remove(&region);
-        self.regions.free_key(key);
+    pub(super) fn destroy_keyed(&mut self, object: Handle) -> Poll<()> {
+        ready!(self.regions.revoke(object, &self.processes));
+        self.regions.forget(object);
         Poll::Ready(())
+    }
+
+    pub(super) fn describe_object(
+        &self,
+        caller: Handle,
+        Describe { object, is_domain, .. }: Describe,
+    ) -> Result<Description> {
+        self.home_of(caller, object, if is_domain { Kind::Domain } else { Kind::Region })?;
+        let Region { length, domain, .. } =
+            self.regions.keys.get(object).map(|live| live.region).unwrap_or_default();
+        Ok(Description { length, key: self.regions.keys.key_of(object), domain })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use softib_device::protocol::Handle;
 use softib_device::{Errno, Error, Result, limits};
@@ -14,10 +14,16 @@ use crate::subnet::NodeId;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Kind {
     QueuePair,
+    /// A hold on the receiving end of an XRC connection.
+    XrcTarget,
     SharedReceiveQueue,
     CompletionQueue,
     Channel,
+    Window,
     Region,
+    Memory,
+    XrcDomain,
+    EventQueue,
     Controller,
     Domain,
 }
@@ -30,6 +36,11 @@ impl Kind {
             Self::CompletionQueue => ("completion queue", limits::MAX_COMPLETION_QUEUES),
             Self::Channel => ("completion channel", limits::MAX_COMPLETION_QUEUES),
             Self::Region => ("memory region", limits::MAX_REGIONS),
+            Self::XrcTarget => ("XRC queue pair", limits::MAX_QUEUE_PAIRS),
+            Self::Window => ("memory window", limits::MAX_WINDOWS),
+            Self::Memory => ("piece of adapter memory", limits::MAX_REGIONS),
+            Self::XrcDomain => ("XRC domain", limits::MAX_DOMAINS),
+            Self::EventQueue => ("event queue", limits::MAX_EVENT_QUEUES),
             Self::Controller => ("I/O controller", 255),
             Self::Domain => ("protection domain", limits::MAX_DOMAINS),
         }
@@ -61,6 +72,8 @@ pub struct Registry {
     records: Table<Record>,
     by_context: BTreeSet<(Handle, Kind, Handle)>,
     counts: FxHashMap<(NodeId, Kind), u32>,
+    /// The contexts whose adapter has failed since they were opened.
+    pub failed: FxHashSet<Handle>,
 }
 
 impl Registry {
@@ -78,6 +91,7 @@ impl Registry {
     }
 
     pub fn insert(&mut self, kind: Kind, home: Home, parents: &[Handle]) -> Result<Handle> {
+        self.check_working(home)?;
         let (name, limit) = kind.name_and_limit();
         let count = self.counts.entry((home.adapter, kind)).or_default();
         if *count == limit {
@@ -95,6 +109,28 @@ impl Registry {
         self.records.insert(handle, Record { kind, home, parents, dependents: 0 });
         self.by_context.insert((home.context, kind, handle));
         Ok(handle)
+    }
+
+    pub fn check_working(&self, home: Home) -> Result<()> {
+        match self.failed.contains(&home.context) {
+            true => Err(Error::new(Errno::IO, "the adapter has failed, and must be opened again")),
+            false => Ok(()),
+        }
+    }
+
+    /// For an object that has one parent.
+    pub fn set_parent(&mut self, handle: Handle, parent: Handle) {
+        let Some(old) = self
+            .records
+            .get_mut(&handle)
+            .map(|record| std::mem::replace(&mut record.parents, [parent][..].into()))
+        else {
+            return;
+        };
+        old.iter().for_each(|old| {
+            _ = self.records.entry(*old).and_modify(|record| record.dependents -= 1)
+        });
+        self.records.entry(parent).and_modify(|record| record.dependents += 1);
     }
 
     pub fn get(&self, handle: Handle) -> Option<&Record> {

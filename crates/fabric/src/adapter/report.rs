@@ -17,7 +17,10 @@ fn count(objects: &mut Objects, kind: Kind) {
         Kind::Channel => &mut objects.channels,
         Kind::Region => &mut objects.regions,
         Kind::Domain => &mut objects.domains,
-        Kind::Controller => return,
+        Kind::Window => &mut objects.windows,
+        Kind::XrcTarget | Kind::Memory | Kind::XrcDomain | Kind::EventQueue | Kind::Controller => {
+            &mut objects.others
+        }
     } += 1;
 }
 
@@ -72,6 +75,9 @@ impl Adapters {
             }
         });
         let mut processes: Vec<_> = (self.processes.iter())
+            .filter(|(handle, _)| {
+                self.commons.as_ref().is_none_or(|commons| commons.process != **handle)
+            })
             .map(|(handle, process)| status::Process {
                 pid: process.pid,
                 objects: by_process.remove(handle).unwrap_or_default(),

@@ -149,7 +149,9 @@ impl Connections {
         &mut self,
         CreateCmId { channel, space, service, detailed }: CreateCmId,
     ) -> Result<Handle> {
-        if space != PortSpace::Ib && space.has_datagrams_only() != (service == Service::Ud) {
+        if service == Service::Xrc
+            || space != PortSpace::Ib && space.has_datagrams_only() != (service == Service::Ud)
+        {
             return Err(Error::invalid(format!(
                 "the port space {space:?} has no {service:?} queue pairs"
             )));

@@ -98,7 +98,7 @@ impl Channel for SoftChannel {
         }
         // Every armed queue wakes once more, so that the program polls for its flushed requests.
         let last_event = |member: &mut Member| {
-            member.queue.fire(true);
+            member.queue.fire_now();
             member.take_event()
         };
         members.values_mut().find_map(last_event).map(Some).ok_or_else(daemon_gone)

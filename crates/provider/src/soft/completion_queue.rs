@@ -1,13 +1,15 @@
 //! Polling for completions.
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 use softib_device::memory::copy_in_order;
-use softib_device::protocol::{CreateCompletionQueue, Handle};
+use softib_device::protocol::{CreateCompletionQueue, Handle, Moderate, ResizeCompletionQueue};
 use softib_device::shared::{self, CompletionReader, Entry, Polled, Posted, SegmentList};
-use softib_transport::{Access, Completion, CompletionKind, Status, pieces};
+use softib_transport::{Access, Completion, CompletionFlags, CompletionKind, Status, pieces};
 use softib_wire::Qpn;
 
 use super::channel::SoftChannel;
@@ -15,7 +17,8 @@ use super::context::{Child, Holding, SoftContext};
 use super::links::Outlet;
 use super::poster::{Stalled, WorkQueues};
 use super::reach::Reach;
-use crate::{CompletionQueue, Reported, Result, lock};
+use super::receives::Receives;
+use crate::{CompletionQueue, Error, Reported, Result, lock};
 
 /// After this many empty polls in a row the core is offered to others. Whoever is to produce the
 /// completion may be waiting for it.
@@ -29,6 +32,7 @@ struct Poller {
     queue_pairs: FxHashMap<Qpn, Arc<WorkQueues>>,
     /// What has come for queue pairs that are being reset or destroyed, which may yet fail.
     withheld: FxHashMap<Qpn, Vec<Polled>>,
+    xrc_queues: FxHashMap<Qpn, Arc<Receives>>,
     /// For the buffers of receives.
     reach: Reach,
     empty_polls: u32,
@@ -38,7 +42,9 @@ pub(super) struct SoftCompletionQueue {
     context: Arc<SoftContext>,
     holding: Arc<Holding>,
     pub handle: Handle,
-    capacity: u32,
+    capacity: AtomicU32,
+    /// The one that new queue pairs get.
+    lane: AtomicU32,
     shared: shared::CompletionQueue,
     channel: Option<Arc<SoftChannel>>,
     pub stalled: Arc<Stalled>,
@@ -71,6 +77,7 @@ impl SoftCompletionQueue {
             latest: Entry::default().into(),
             queue_pairs: FxHashMap::default(),
             withheld: FxHashMap::default(),
+            xrc_queues: FxHashMap::default(),
             reach: Reach::default(),
             empty_polls: 0,
         };
@@ -78,7 +85,8 @@ impl SoftCompletionQueue {
             context,
             holding,
             handle: created.handle,
-            capacity: created.capacity,
+            capacity: created.capacity.into(),
+            lane: shared::CompletionQueue::OWNER_LANE.into(),
             shared,
             channel,
             stalled: Arc::default(),
@@ -90,9 +98,17 @@ impl SoftCompletionQueue {
     pub fn outlet(&self) -> Result<Outlet> {
         Ok(Outlet {
             queue: self.handle,
-            lane: self.shared.lane(shared::CompletionQueue::OWNER_LANE)?,
+            lane: self.shared.lane(self.lane.load(Relaxed))?,
             channel: self.channel.as_ref().map(|channel| channel.shared.clone()),
         })
+    }
+
+    pub fn set_xrc_queue(&self, number: Qpn, receives: Option<Arc<Receives>>) {
+        let queues = &mut lock(&self.poller).xrc_queues;
+        match receives {
+            Some(receives) => queues.insert(number, receives),
+            None => queues.remove(&number),
+        };
     }
 
     pub fn attach(&self, queues: &Arc<WorkQueues>) {
@@ -111,7 +127,7 @@ impl SoftCompletionQueue {
 
     fn spill(&self, Poller { reader, spilled, latest, .. }: &mut Poller) {
         // Queue pairs may be adding entries all the while.
-        for _ in 0..self.shared.unpolled() + u64::from(self.capacity) {
+        for _ in 0..self.shared.unpolled() + u64::from(self.capacity()) {
             let Ok(true) = reader.next(latest) else { break };
             spilled.push_back(*latest);
         }
@@ -129,6 +145,73 @@ impl SoftCompletionQueue {
             }
             !is_ours
         });
+    }
+
+    #[inline(always)]
+    fn poll_with(&self, most: usize, mut sink: impl FnMut(&Polled)) -> Result<usize> {
+        self.stalled.retry();
+        let (mut guard, mut count) = (lock(&self.poller), 0);
+        let Poller {
+            reader,
+            spilled,
+            latest,
+            queue_pairs,
+            withheld,
+            xrc_queues,
+            reach,
+            empty_polls,
+        } = &mut *guard;
+        while count < most {
+            if !spilled.is_empty() {
+                *latest = spilled.pop_front().unwrap_or(*latest);
+            } else if !reader.next(latest)? {
+                break;
+            }
+            if latest.entry.completion.flags.contains(CompletionFlags::SHARED) {
+                if let Some(receives) = xrc_queues.get(&latest.entry.completion.source) {
+                    receives.retire(latest.entry.ticket);
+                    sink(latest);
+                    count += 1;
+                }
+                continue;
+            }
+            let Some(queues) = queue_pairs.get(&latest.entry.completion.queue_pair) else {
+                withheld
+                    .entry(latest.entry.completion.queue_pair)
+                    .and_modify(|kept| kept.push(*latest));
+                continue;
+            };
+            if latest.entry.completion.kind.is_receive() {
+                if latest.entry.carried.length > 0 && scatter(queues, reach, latest).is_none() {
+                    latest.entry.completion.status = Status::LocalProtection;
+                    queues.fail();
+                }
+                queues.receives.retire(latest.entry.ticket);
+            } else {
+                queues.retire_sends_through(latest.entry.ticket);
+            }
+            sink(latest);
+            count += 1;
+        }
+
+        *empty_polls = if count > 0 { 0 } else { *empty_polls + 1 };
+        if *empty_polls == POLLS_BEFORE_YIELD {
+            *empty_polls = 0;
+            drop(guard);
+            std::thread::yield_now();
+        } else if count < most.min(1)
+            && !self.holding.session.is_served()
+            && self.flush_orphans(&mut guard)
+        {
+            drop(guard);
+            return self.poll_again(most, &mut sink);
+        }
+        Ok(count)
+    }
+
+    #[cold]
+    fn poll_again(&self, most: usize, sink: &mut dyn FnMut(&Polled)) -> Result<usize> {
+        self.poll_with(most, sink)
     }
 
     /// With the daemon dead, nobody else will end the requests that are left. True if any were.
@@ -163,9 +246,13 @@ impl SoftCompletionQueue {
 
 /// Puts a message that rode in its completion into the receive's buffers.
 #[inline(always)]
-fn scatter(queues: &WorkQueues, reach: &Reach, Polled { entry, payload }: &Polled) -> Option<()> {
+fn scatter(
+    queues: &WorkQueues,
+    reach: &Reach,
+    Polled { entry, payload, .. }: &Polled,
+) -> Option<()> {
     let (session, receives, mut segments) = (&queues.session, &queues.receives, SegmentList::new());
-    receives.shared.read(entry.ticket, &mut segments);
+    receives.read(entry.ticket, &mut segments);
     let mut rest = payload.get(..entry.carried.length.into())?;
     for piece in pieces(&segments, entry.carried.offset.into(), rest.len() as u32) {
         let bytes = rest.split_off(..piece.length as usize)?;
@@ -186,56 +273,57 @@ impl CompletionQueue for SoftCompletionQueue {
     }
 
     fn capacity(&self) -> u32 {
-        self.capacity
+        self.capacity.load(Relaxed)
     }
 
     fn poll(&self, most: usize, sink: &mut dyn FnMut(&Completion)) -> Result<usize> {
-        self.stalled.retry();
-        let (mut guard, mut count) = (lock(&self.poller), 0);
-        let Poller { reader, spilled, latest, queue_pairs, withheld, reach, empty_polls } =
-            &mut *guard;
-        while count < most {
-            if !spilled.is_empty() {
-                *latest = spilled.pop_front().unwrap_or(*latest);
-            } else if !reader.next(latest)? {
-                break;
-            }
-            let Some(queues) = queue_pairs.get(&latest.entry.completion.queue_pair) else {
-                withheld
-                    .entry(latest.entry.completion.queue_pair)
-                    .and_modify(|kept| kept.push(*latest));
-                continue;
-            };
-            if latest.entry.completion.kind.is_receive() {
-                if latest.entry.carried.length > 0 && scatter(queues, reach, latest).is_none() {
-                    latest.entry.completion.status = Status::LocalProtection;
-                    queues.fail();
-                }
-                queues.receives.retire(latest.entry.ticket);
-            } else {
-                queues.retire_sends_through(latest.entry.ticket);
-            }
-            sink(&latest.entry.completion);
-            count += 1;
-        }
+        self.poll_with(most, |polled| sink(&polled.entry.completion))
+    }
 
-        *empty_polls = if count > 0 { 0 } else { *empty_polls + 1 };
-        if *empty_polls == POLLS_BEFORE_YIELD {
-            *empty_polls = 0;
-            drop(guard);
-            std::thread::yield_now();
-        } else if count < most.min(1)
-            && !self.holding.session.is_served()
-            && self.flush_orphans(&mut guard)
-        {
-            drop(guard);
-            return self.poll(most, sink);
-        }
-        Ok(count)
+    fn poll_timed(&self) -> Result<Option<(Completion, u64)>> {
+        let mut found = None;
+        self.poll_with(1, |polled| found = Some((polled.entry.completion, polled.time)))
+            .map(|_| found)
+    }
+
+    fn keep_times(&self) -> Result<()> {
+        self.shared.keep_times();
+        Ok(())
+    }
+
+    fn peek(&self) -> Result<u32> {
+        self.stalled.retry();
+        let poller = lock(&self.poller);
+        Ok((poller.spilled.len() as u64 + self.shared.unpolled()) as u32)
+    }
+
+    fn resize(&self, entries: u32) -> Result<()> {
+        // With polls held off, two threads' resizes take effect here in the daemon's order.
+        let poller = lock(&self.poller);
+        let resized = self.context.call(&ResizeCompletionQueue {
+            queue: self.handle,
+            entries,
+            set_aside: poller.spilled.len() as u32,
+        })?;
+        self.capacity.store(resized.capacity, Relaxed);
+        self.lane.store(resized.lane, Relaxed);
+        Ok(())
+    }
+
+    fn moderate(&self, count: u16, microseconds: u16) -> Result<()> {
+        self.context.call(&Moderate { queue: self.handle, count, microseconds })
+    }
+
+    fn arm_after(&self, count: u32) -> Result<()> {
+        let skipped = count
+            .checked_sub(1)
+            .ok_or(Error::invalid("an event cannot come after 0 completions"))?;
+        self.shared.arm(false, skipped);
+        Ok(())
     }
 
     fn arm(&self, solicited_only: bool) {
-        self.shared.arm(solicited_only);
+        self.shared.arm(solicited_only, 0);
     }
 
     fn destroy(&self) -> Result<Reported> {

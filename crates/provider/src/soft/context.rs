@@ -6,21 +6,27 @@ use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
 use softib_device::limits;
-use softib_device::protocol::{CloseContext, Command, CreateDomain, Destroy, Handle, OpenContext};
-use softib_device::shared::{Counter, EventMask, EventQueue};
+use softib_device::protocol::{
+    CloseContext, Command, CreateDomain, Describe, Destroy, Handle, Message, OpenContext,
+    VendorCall,
+};
+use softib_device::shared::{self, Counter, EventMask};
 
 use super::Soft;
 use super::channel::SoftChannel;
 use super::completion_queue::SoftCompletionQueue;
 use super::controller::SoftController;
 use super::domain::SoftDomain;
+use super::event_queue::SoftEventQueue;
 use super::events::Events;
+use super::memory::SoftMemory;
 use super::port::SoftPort;
 use super::session::Session;
+use super::xrc::SoftXrcDomain;
 use crate::{
-    AsyncEvent, Channel, CompletionQueue, Context, Controller, ControllerProfile, DeviceInfo,
-    Domain, Errno, Error, ForkLocal, Limits, Port, QueueSize, Result, ServiceEntry, SharedPages,
-    lock,
+    AdapterMemory, AsyncEvent, Channel, CompletionQueue, Context, Controller, ControllerProfile,
+    DeviceInfo, Domain, Errno, Error, EventQueue, EventQueueKind, ForkLocal, Limits, MemoryRequest,
+    Port, QueueSize, Result, ServiceEntry, SharedPages, XrcDomain, lock,
 };
 
 /// One process's hold on a context.
@@ -51,28 +57,43 @@ fn hold(soft: &Soft, info: &DeviceInfo, token: Handle) -> Result<(Arc<Holding>, 
     let (opened, mut reply) = session.connection.exchange(&request)?;
     let mut finish = || {
         let [counter] = reply.take_descriptors()?;
-        let queue = EventQueue::open(&session.arena.queues, opened.block, Counter::open(counter))?;
+        let queue = shared::EventQueue::open(
+            &session.arena.queues,
+            opened.block,
+            shared::EventQueue::ENTRIES,
+            Counter::open(counter),
+        )?;
         let descriptor = session.waitable(&queue.counter)?;
         let holding =
-            Holding { events: Events::new(queue, opened.token), session: session.clone() };
+            Holding { events: Events::new(queue, opened.queue), session: session.clone() };
         Ok((Arc::new(holding), opened.token, descriptor))
     };
     finish().inspect_err(|_| _ = session.connection.call(&CloseContext { context: opened.token }))
 }
 
 impl SoftContext {
-    pub fn open(soft: Soft, info: DeviceInfo) -> Result<Arc<Self>> {
-        let (holding, token, descriptor) = hold(&soft, &info, Handle::NONE)?;
-        let context = Self {
+    /// Opens a new context, or the one that `token` names.
+    pub fn open(soft: Soft, info: DeviceInfo, token: Handle) -> Result<Arc<Self>> {
+        let session = soft.session()?;
+        let mut open = lock(&session.contexts);
+        if let Some((context, openings)) = open.get_mut(&token)
+            && let Some(context) = context.upgrade()
+        {
+            *openings += 1;
+            return Ok(context);
+        }
+        let (holding, token, descriptor) = hold(&soft, &info, token)?;
+        let context = Arc::new(Self {
             soft,
             info,
             token,
             holding: ForkLocal::new(),
             descriptor,
             address_handles: 0.into(),
-        };
+        });
         *lock(context.holding.get()) = Some(holding);
-        Ok(Arc::new(context))
+        open.insert(token, (Arc::downgrade(&context), 1));
+        Ok(context)
     }
 
     /// A forked child joins the context on first use, and from then on gets its own events.
@@ -122,6 +143,10 @@ impl Context for SoftContext {
         &self.info
     }
 
+    fn handle(&self) -> u32 {
+        self.token.0
+    }
+
     fn limits(&self) -> Limits {
         Limits {
             domains: limits::MAX_DOMAINS,
@@ -137,6 +162,8 @@ impl Context for SoftContext {
             read_depth: limits::MAX_READ_DEPTH,
             groups: limits::MAX_GROUPS,
             group_members: limits::MAX_GROUP_MEMBERS,
+            windows: limits::MAX_WINDOWS,
+            device_memory: limits::DEVICE_MEMORY,
         }
     }
 
@@ -190,9 +217,53 @@ impl Context for SoftContext {
         Ok(Arc::new(SoftCompletionQueue::create(self, entries, channel, token)?))
     }
 
+    fn import_domain(self: Arc<Self>, handle: u32) -> Result<Arc<dyn Domain>> {
+        self.call(&Describe { object: Handle(handle), is_domain: true, padding: [0; _] })?;
+        Ok(Arc::new(SoftDomain::new(self, Handle(handle))))
+    }
+
+    fn clock(&self) -> Result<u64> {
+        Ok(shared::clock())
+    }
+
+    fn open_memory(self: Arc<Self>, request: MemoryRequest) -> Result<Arc<dyn AdapterMemory>> {
+        Ok(Arc::new(SoftMemory::open(self, request)?))
+    }
+
+    fn open_xrc_domain(
+        self: Arc<Self>,
+        file: Option<BorrowedFd<'_>>,
+        create: bool,
+        exclusive: bool,
+    ) -> Result<Arc<dyn XrcDomain>> {
+        Ok(Arc::new(SoftXrcDomain::open(self, file, create, exclusive)?))
+    }
+
+    fn create_event_queue(
+        self: Arc<Self>,
+        entries: u32,
+        kind: EventQueueKind,
+    ) -> Result<Box<dyn EventQueue>> {
+        Ok(Box::new(SoftEventQueue::create(self, entries, kind)?))
+    }
+
+    fn vendor_call(&self, request: &[u8]) -> Result<Vec<u8>> {
+        const LONGEST: u32 = 4096;
+        limits::at_most("bytes of trailer", request.len().try_into().unwrap_or(u32::MAX), LONGEST)?;
+        let request = Message::request(&VendorCall { context: self.token }).with_trailer(request);
+        Ok(self.holding()?.session.connection.send(request)?.trailer)
+    }
+
     fn close(&self) -> Result<()> {
         // A child that never used the context has nothing to close.
         let Some(holding) = lock(self.holding.get()).clone() else { return Ok(()) };
+        let mut open = lock(&holding.session.contexts);
+        if let Some((_, openings @ 2..)) = open.get_mut(&self.token) {
+            *openings -= 1;
+            return Ok(());
+        }
+        open.remove(&self.token);
+        drop(open);
         match holding.session.connection.call(&CloseContext { context: self.token }) {
             Err(error) if !is_gone(error.errno) => Err(error),
             _ => Ok(()),

@@ -7,8 +7,8 @@ use softib_device::shared::{
     Body, Carried, Claimant, Entry, Intent, Offer, Reservation, SegmentList,
 };
 use softib_transport::{
-    Access, Completion, CompletionFlags, CompletionKind, Footprint, MAX_MESSAGE, SendFlags,
-    SendWork, Status, total_length,
+    Access, Atomic, Completion, CompletionFlags, CompletionKind, Footprint, MAX_MESSAGE, SendFlags,
+    SendOpcode, SendWork, Status, total_length,
 };
 use softib_wire::{GlobalRoute, Operation, Service};
 
@@ -36,6 +36,15 @@ fn require(condition: bool) -> Result<(), Halt> {
     if condition { Ok(()) } else { Err(Halt::Declined) }
 }
 
+/// Of the later opcodes, the others change windows, which only the daemon can.
+#[cold]
+fn is_one_store(work: &SendWork, length: u64) -> bool {
+    let word = u64::from(Atomic::LEN);
+    work.opcode == SendOpcode::AtomicWrite
+        && length == word
+        && work.remote_address.is_multiple_of(word)
+}
+
 impl Link {
     /// The caller holds the path.
     #[inline(always)]
@@ -52,6 +61,7 @@ impl Link {
             Body::Segments(segments) => total_length(segments),
             Body::Inline(bytes) => bytes.len() as u64,
         };
+        require(work.opcode as u8 <= SendOpcode::FetchAdd as u8 || is_one_store(work, length))?;
         let datagram = queues.service == Service::Ud;
         require(length <= if datagram { opened.mtu.bytes() } else { MAX_MESSAGE }.into())?;
         require(opened.access.contains(Access::needed_for(operation)))?;

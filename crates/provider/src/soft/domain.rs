@@ -1,4 +1,4 @@
-//! Protection domains, and the regions and address handles in them.
+//! Protection domains, and the regions, windows and address handles in them.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -6,15 +6,19 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::mm::Advice;
 use softib_device::limits;
-use softib_device::protocol::{Command, Handle, Message, Register, Registered, Revoke};
-use softib_transport::{Access, Address};
+use softib_device::protocol::{
+    Command, CreateWindow, Describe, Handle, Message, Register, Registered, Revoke,
+};
+use softib_transport::{Access, Address, Segment};
 
 use super::context::{SoftContext, is_gone};
 use super::queue_pair::SoftQueuePair;
 use super::receives::SoftSharedReceiveQueue;
+use super::xrc::SoftXrcDomain;
 use crate::{
-    AddressHandle, Context, Domain, Errno, Error, QueuePair, QueuePairSetup, QueueSize, Region,
-    Registration, Result, SharedReceiveQueue,
+    AddressHandle, CompletionQueue, Context, Domain, Errno, Error, Prefetch, QueuePair,
+    QueuePairSetup, QueueSize, Region, RegionFlags, Registration, Result, SharedReceiveQueue,
+    Window, WindowKind, XrcDomain,
 };
 
 pub(super) struct SoftDomain {
@@ -27,6 +31,37 @@ pub(super) struct SoftDomain {
 impl SoftDomain {
     pub fn new(context: Arc<SoftContext>, handle: Handle) -> Self {
         Self { context, handle, address_handles: AtomicU32::new(0) }
+    }
+
+    fn register_as(
+        &self,
+        replace: Handle,
+        registration: Registration<'_>,
+    ) -> Result<Box<dyn Region>> {
+        let Registration { address, mut length, iova, access, flags, source, extents } =
+            registration;
+        let is_unpinned = flags.intersects(RegionFlags::ON_DEMAND | RegionFlags::NULL);
+        if is_unpinned && (address, length) == (0, u64::MAX) {
+            length = limits::MAX_ON_DEMAND_SIZE;
+        } else if !is_unpinned && source.is_none() && !flags.contains(RegionFlags::PHYSICAL) {
+            populate(address, length, access)?;
+        }
+        let (domain, source) = (self.handle, Handle(source.unwrap_or(0)));
+        let request = Message::request(&Register {
+            address,
+            length,
+            iova,
+            domain,
+            access,
+            flags,
+            source,
+            replace,
+            padding: 0,
+        });
+        let reply =
+            self.context.holding()?.session.connection.send(request.with_trailer(extents))?;
+        let Registered { handle, key } = reply.core(Register::NAME)?;
+        Ok(Box::new(Keyed { context: self.context.clone(), handle, key }))
     }
 }
 
@@ -53,14 +88,78 @@ impl Domain for SoftDomain {
     }
 
     unsafe fn register(&self, registration: Registration<'_>) -> Result<Box<dyn Region>> {
-        let Registration { address, length, iova, access, extents } = registration;
-        populate(address, length, access)?;
-        let request =
-            Message::request(&Register { address, length, iova, domain: self.handle, access });
-        let reply =
-            self.context.holding()?.session.connection.send(request.with_trailer(extents))?;
-        let Registered { handle, key } = reply.core(Register::NAME)?;
-        Ok(Box::new(SoftRegion { context: self.context.clone(), handle, key }))
+        self.register_as(Handle::NONE, registration)
+    }
+
+    unsafe fn reregister(
+        &self,
+        region: &dyn Region,
+        registration: Registration<'_>,
+    ) -> Result<Box<dyn Region>> {
+        self.register_as(Handle(region.handle()), registration)
+    }
+
+    fn import_region(&self, handle: u32) -> Result<(Box<dyn Region>, u64)> {
+        let found = self.context.call(&Describe {
+            object: Handle(handle),
+            is_domain: false,
+            padding: [0; _],
+        })?;
+        if found.domain != self.handle {
+            return Err(Error::invalid("the region is not in this protection domain"));
+        }
+        Ok((
+            Box::new(Keyed {
+                context: self.context.clone(),
+                handle: Handle(handle),
+                key: found.key,
+            }),
+            found.length,
+        ))
+    }
+
+    fn prefetch(&self, ranges: &[Segment], how: Prefetch) -> Result<()> {
+        let holding = self.context.holding()?;
+        let needs = if how == Prefetch::Write { Access::LOCAL_WRITE } else { Access::empty() };
+        for &range in ranges {
+            let refusal =
+                |errno, fault| Err(Error::new(errno, format!("the key {:#x} {fault}", range.key)));
+            match holding.session.keys.find(range.key) {
+                None => refusal(Errno::NOENT, "is not that of a region"),
+                Some((region, _)) if region.is_window || region.process != Handle::NONE => {
+                    refusal(Errno::INVAL, "is not that of an on-demand region")
+                }
+                Some((region, _))
+                    if region.domain != self.handle || !region.access.contains(needs) =>
+                {
+                    refusal(Errno::PERM, "does not allow this")
+                }
+                Some((region, _)) => match region.locate(self.handle, range, needs) {
+                    None => refusal(Errno::FAULT, "does not cover the range"),
+                    Some(_) if how == Prefetch::Present || range.length == 0 => Ok(()),
+                    Some(address) => populate(address, range.length.into(), needs),
+                },
+            }?;
+        }
+        Ok(())
+    }
+
+    fn create_window(&self, kind: WindowKind) -> Result<Box<dyn Window>> {
+        let Registered { handle, key } =
+            self.context.call(&CreateWindow { domain: self.handle, kind })?;
+        Ok(Box::new(Keyed { context: self.context.clone(), handle, key }))
+    }
+
+    fn create_xrc_queue(
+        &self,
+        size: QueueSize,
+        xrc_domain: Arc<dyn XrcDomain>,
+        completions: Arc<dyn CompletionQueue>,
+        token: u64,
+    ) -> Result<Arc<dyn SharedReceiveQueue>> {
+        let xrc =
+            (self.context.own::<SoftXrcDomain>(xrc_domain)?.handle, self.context.own(completions)?);
+        Ok(Arc::new(SoftSharedReceiveQueue::create(self, size, Some(xrc), token)?))
     }
 
     fn create_address_handle(self: Arc<Self>, address: &Address) -> Result<Box<dyn AddressHandle>> {
@@ -91,7 +190,7 @@ impl Domain for SoftDomain {
         size: QueueSize,
         token: u64,
     ) -> Result<Arc<dyn SharedReceiveQueue>> {
-        Ok(Arc::new(SoftSharedReceiveQueue::create(self, size, token)?))
+        Ok(Arc::new(SoftSharedReceiveQueue::create(self, size, None, token)?))
     }
 
     fn create_queue_pair(&self, setup: QueuePairSetup) -> Result<Arc<dyn QueuePair>> {
@@ -106,13 +205,28 @@ impl Domain for SoftDomain {
     }
 }
 
-struct SoftRegion {
+/// A region or a window.
+struct Keyed {
     context: Arc<SoftContext>,
     handle: Handle,
     key: u32,
 }
 
-impl Region for SoftRegion {
+impl Window for Keyed {
+    fn handle(&self) -> u32 {
+        self.handle.0
+    }
+
+    fn first_key(&self) -> u32 {
+        self.key
+    }
+
+    fn destroy(&self) -> Result<()> {
+        Region::destroy(self)
+    }
+}
+
+impl Region for Keyed {
     fn handle(&self) -> u32 {
         self.handle.0
     }

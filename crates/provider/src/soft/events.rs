@@ -25,19 +25,19 @@ struct Reader {
 }
 
 pub(super) struct Events {
-    context: Handle,
+    handle: Handle,
     reader: Mutex<Reader>,
 }
 
 impl Events {
-    pub fn new(queue: EventQueue, context: Handle) -> Self {
+    pub fn new(queue: EventQueue, handle: Handle) -> Self {
         let reader = Reader {
             queue,
             waiting: VecDeque::new(),
             subjects: FxHashMap::default(),
             death_reported: false,
         };
-        Self { context, reader: Mutex::new(reader) }
+        Self { handle, reader: Mutex::new(reader) }
     }
 
     pub fn watch(&self, object: Handle, token: u64) {
@@ -47,7 +47,7 @@ impl Events {
     fn refill(&self, reader: &Reader, session: &Session) {
         if reader.waiting.is_empty() && reader.queue.take_backlogged() {
             // If the daemon has gone, so have the events that it kept.
-            let _ = session.connection.call(&RefillEvents { context: self.context });
+            let _ = session.connection.call(&RefillEvents { queue: self.handle });
         }
     }
 
@@ -56,8 +56,8 @@ impl Events {
         while reader.queue.counter.lower() {
             let event = reader.waiting.pop_front().or_else(|| reader.queue.pop());
             self.refill(reader, session);
-            let Some(QueuedEvent { kind, subtype, subject }) = event else { continue };
-            if kind.is_of_port() {
+            let Some(QueuedEvent { kind, subtype, subject, .. }) = event else { continue };
+            if !kind.is_of_object() {
                 return Ok(Some(AsyncEvent { kind, subtype, token: subject.into() }));
             }
             if let Some(subject) = reader.subjects.get_mut(&Handle(subject)) {

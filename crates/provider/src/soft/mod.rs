@@ -8,8 +8,10 @@ mod context;
 mod controller;
 mod direct;
 mod domain;
+mod event_queue;
 mod events;
 mod links;
+mod memory;
 mod port;
 mod poster;
 mod queue_pair;
@@ -18,12 +20,13 @@ mod receives;
 mod session;
 mod stream;
 mod transfer;
+mod xrc;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 pub use connection::Connection;
-use softib_device::protocol::{Command, ListDevices};
+use softib_device::protocol::{Command, Handle, ListDevices};
 use softib_wire::Guid;
 
 use self::context::SoftContext;
@@ -114,7 +117,12 @@ impl Provider for Soft {
     }
 
     fn open(&self, device: &DeviceInfo) -> Result<Arc<dyn Context>> {
-        Ok(SoftContext::open(self.clone(), *device)?)
+        Ok(SoftContext::open(self.clone(), *device, Handle::NONE)?)
+    }
+
+    fn import(&self, device: &DeviceInfo, handle: u32) -> Result<Arc<dyn Context>> {
+        let token = Handle(handle).some().ok_or(Error::invalid("no context has the handle 0"))?;
+        Ok(SoftContext::open(self.clone(), *device, token)?)
     }
 
     fn create_cm_channel(&self) -> Result<Arc<dyn CmChannel>> {

@@ -9,7 +9,8 @@ use softib_device::limits::MAX_INLINE;
 use softib_device::protocol::{Handle, ModifyQueuePair};
 use softib_device::shared::{Body, Need, Posted, SendQueue};
 use softib_transport::{
-    AttributeMask, Attributes, Segment, SendFlags, SendWork, State, total_length,
+    Atomic, AttributeMask, Attributes, Segment, SendFlags, SendOpcode, SendWork, State,
+    total_length,
 };
 use softib_wire::{Qpn, Service};
 
@@ -81,8 +82,7 @@ impl Stalled {
 impl WorkQueues {
     #[inline]
     fn check(&self, Posting { work, segments }: &Posting<'_>) -> Result<()> {
-        let operation = work.opcode.operation();
-        if !self.service.offers(operation) {
+        if !work.opcode.is_offered_by(self.service) {
             return Err(Error::invalid("the queue pair's type does not have this operation"));
         }
         if segments.len() > self.capacity.send.segments as usize && !is_inline(work) {
@@ -91,7 +91,10 @@ impl WorkQueues {
                 "the request has more segments than its queue allows",
             ));
         }
-        if is_inline(work) && total_length(segments) > self.capacity.inline.into() {
+        let room = || {
+            if work.opcode == SendOpcode::AtomicWrite { Atomic::LEN } else { self.capacity.inline }
+        };
+        if is_inline(work) && total_length(segments) > room().into() {
             return Err(Error::new(
                 Errno::NOMEM,
                 "the request has more inline data than its queue allows",
@@ -252,7 +255,7 @@ impl WorkQueues {
 
     #[inline]
     pub fn post_receive(&self, id: u64, segments: &[Segment]) -> Result<()> {
-        if self.shares_receives {
+        if self.shares_receives || self.service == Service::Xrc {
             return Err(Error::invalid("the queue pair takes its receives from a shared queue"));
         }
         if self.sends.state() == State::Reset {

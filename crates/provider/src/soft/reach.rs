@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use softib_device::memory::prefetch;
 use softib_device::protocol::Handle;
-use softib_device::shared::{Stamp, Window};
+use softib_device::shared::{Region, Stamp, Window};
 use softib_transport::{Access, Segment};
 
 use super::session::Session;
@@ -25,9 +25,24 @@ struct Known {
 pub(super) struct Owner<'a> {
     pub session: &'a Session,
     pub process: Handle,
+    /// By which requests come to it, if they do.
+    pub queue_pair: Handle,
     pub data: &'a Window,
     /// Unmapped bytes are at their plain addresses, since they are this side of a request.
     pub is_local: bool,
+}
+
+impl Owner<'_> {
+    /// The region that grants this access, and the address of `range` in its process.
+    #[inline]
+    pub fn locate(&self, domain: Handle, range: Segment, needs: Access) -> Option<(Region, u64)> {
+        let (region, _) = self
+            .session
+            .keys
+            .find(range.key)
+            .filter(|(region, _)| region.process == self.process)?;
+        Some((region, region.locate(region.scope(domain, self.queue_pair), range, needs)?))
+    }
 }
 
 #[derive(Default)]
@@ -50,7 +65,7 @@ impl Reach {
         let known = match self.0.get() {
             // SAFETY: the stamp came from the key table of `owner`'s session.
             Some(known) if unsafe { known.stamp.is_current_for(range.key) } => known,
-            _ => self.learn(owner, range.key)?,
+            _ => self.learn(owner, domain, range.key)?,
         };
         let offset = range.address.wrapping_sub(known.iova);
         let inside = offset <= known.length && u64::from(range.length) <= known.length - offset;
@@ -84,9 +99,11 @@ impl Reach {
     }
 
     #[inline(never)]
-    fn learn(&self, owner: Owner<'_>, key: u32) -> Option<Known> {
-        let (region, stamp) =
-            owner.session.keys.find(key).filter(|(region, _)| region.process == owner.process)?;
+    fn learn(&self, owner: Owner<'_>, domain: Handle, key: u32) -> Option<Known> {
+        let (region, stamp) = owner.session.keys.find(key).filter(|(region, _)| {
+            region.process == owner.process && !(owner.is_local && region.is_window)
+        })?;
+        let domain = if region.domain == owner.queue_pair { domain } else { region.domain };
         let (mapped, end) = (region.mapped, region.address + region.length);
         let first = mapped.address.max(region.address);
         let (address, length, start) =
@@ -100,14 +117,7 @@ impl Reach {
                 _ => (region.address, 0, std::ptr::null_mut()),
             };
         let iova = region.iova + (address - region.address);
-        self.0.set(Some(Known {
-            stamp,
-            domain: region.domain,
-            access: region.access,
-            iova,
-            length,
-            start,
-        }));
+        self.0.set(Some(Known { stamp, domain, access: region.access, iova, length, start }));
         self.0.get()
     }
 }

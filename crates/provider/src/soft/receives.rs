@@ -2,30 +2,61 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use softib_device::protocol::{CreateSharedReceiveQueue, Handle};
+use softib_device::limits;
+use softib_device::protocol::{CreateSharedReceiveQueue, Handle, PrepareReceives, SwitchReceives};
 use softib_device::shared::{ReceiveQueue, SegmentList};
 use softib_transport::Segment;
+use softib_wire::Qpn;
 
+use super::completion_queue::SoftCompletionQueue;
 use super::context::{Child, Holding, SoftContext};
 use super::domain::SoftDomain;
 use super::session::Session;
 use crate::{Errno, Error, QueueSize, Reported, Result, SharedReceiveQueue, lock};
 
-#[derive(Default)]
 struct Writer {
     position: u64,
     posted: u32,
+    depth: u32,
+    /// Of the ring that is in use.
+    slots: u32,
+}
+
+struct Ring {
+    shared: ReceiveQueue,
+    /// A slot is busy from posting until its completion has been polled.
+    busy: Box<[AtomicBool]>,
+    /// The one that the queue has grown into. Completions may still name this one.
+    larger: OnceLock<Box<Ring>>,
+}
+
+impl Ring {
+    fn open(session: &Session, block: u64, size: QueueSize) -> Result<Self> {
+        let shared = ReceiveQueue::open(&session.arena.queues, block, size)?;
+        let busy = (0..shared.slots()).map(|_| AtomicBool::new(false)).collect();
+        Ok(Self { shared, busy, larger: OnceLock::new() })
+    }
+
+    #[inline(always)]
+    fn busy(&self, slot: u32) -> &AtomicBool {
+        &self.busy[slot as usize & (self.busy.len() - 1)]
+    }
+
+    /// Each busy slot, with its receive's identifier and ordinal.
+    fn outstanding(&self) -> impl Iterator<Item = (u32, (u64, u32))> {
+        let slots = (self.shared.slots()..2 * self.shared.slots())
+            .filter(|&slot| self.busy(slot).load(Acquire));
+        slots.map(|slot| (slot, self.shared.read(slot, &mut SegmentList::new())))
+    }
 }
 
 pub(super) struct Receives {
-    pub shared: ReceiveQueue,
-    pub size: QueueSize,
+    first: Ring,
+    segments: u32,
     pub domain: Handle,
     writer: Mutex<Writer>,
-    /// A slot is busy from posting until its completion has been polled.
-    busy: Box<[AtomicBool]>,
     retired: AtomicU32,
 }
 
@@ -36,36 +67,61 @@ impl Receives {
         size: QueueSize,
         domain: Handle,
     ) -> Result<Arc<Self>> {
-        let shared = ReceiveQueue::open(&session.arena.queues, block, size)?;
-        let busy = (0..shared.slots()).map(|_| AtomicBool::new(false)).collect();
+        let first = Ring::open(session, block, size)?;
+        let writer = Mutex::new(Writer {
+            position: 0,
+            posted: 0,
+            depth: size.depth,
+            slots: first.shared.slots(),
+        });
         Ok(Arc::new(Self {
-            shared,
-            size,
+            first,
+            segments: size.segments,
             domain,
-            writer: Mutex::default(),
-            busy,
+            writer,
             retired: AtomicU32::new(0),
         }))
     }
 
     #[inline(always)]
+    fn ring_of(&self, slot: u32) -> &Ring {
+        let mut ring = &self.first;
+        while slot >= 2 * ring.shared.slots()
+            && let Some(larger) = ring.larger.get()
+        {
+            ring = larger;
+        }
+        ring
+    }
+
+    #[inline(always)]
+    pub fn read(&self, slot: u32, segments: &mut SegmentList) {
+        self.ring_of(slot).shared.read(slot, segments);
+    }
+
+    #[inline(always)]
+    fn held(&self, writer: &Writer) -> u32 {
+        writer.posted.wrapping_sub(self.retired.load(Acquire))
+    }
+
+    #[inline(always)]
     pub fn post(&self, id: u64, segments: &[Segment]) -> Result<()> {
-        if segments.len() > self.size.segments as usize {
+        if segments.len() > self.segments as usize {
             return Err(Error::invalid(
                 "the receive has more scatter entries than its queue allows",
             ));
         }
         let writer = &mut *lock(&self.writer);
-        if writer.posted.wrapping_sub(self.retired.load(Acquire)) >= self.size.depth {
+        if self.held(writer) >= writer.depth {
             return Err(Error::new(Errno::NOMEM, "the receive queue is full"));
         }
-        let is_busy = |position| &self.busy[self.shared.slot_of(position) as usize];
-        while is_busy(writer.position).load(Acquire) {
-            self.shared.step_over(writer.position);
+        let ring = self.ring_of(writer.slots);
+        while ring.busy(writer.position as u32).load(Acquire) {
+            ring.shared.step_over(writer.position);
             writer.position += 1;
         }
-        is_busy(writer.position).store(true, Relaxed);
-        self.shared.post(writer.position, writer.posted, id, segments);
+        ring.busy(writer.position as u32).store(true, Relaxed);
+        ring.shared.post(writer.position, writer.posted, id, segments);
         writer.position += 1;
         writer.posted = writer.posted.wrapping_add(1);
         Ok(())
@@ -74,7 +130,8 @@ impl Receives {
     /// Frees the slot of a receive that has ended.
     #[inline]
     pub fn retire(&self, slot: u32) {
-        if let Some(busy) = self.busy.get(slot as usize).filter(|busy| busy.load(Relaxed)) {
+        let busy = self.ring_of(slot).busy(slot);
+        if busy.load(Relaxed) {
             busy.store(false, Release);
             self.retired.fetch_add(1, Release);
         }
@@ -83,9 +140,10 @@ impl Receives {
     /// The slot and identifier of every receive that has not been polled, oldest first.
     pub fn outstanding(&self) -> Vec<(u32, u64)> {
         let writer = lock(&self.writer);
-        let slots = (0..self.shared.slots()).filter(|&slot| self.busy[slot as usize].load(Acquire));
-        let mut found: Vec<_> =
-            slots.map(|slot| (slot, self.shared.read(slot, &mut SegmentList::new()))).collect();
+        let rings = std::iter::successors(Some(&self.first), |ring| {
+            ring.larger.get().map(|larger| &**larger)
+        });
+        let mut found: Vec<_> = rings.flat_map(Ring::outstanding).collect();
         found.sort_by_key(|(_, (_, ordinal))| ordinal.wrapping_sub(writer.posted));
         found.into_iter().map(|(slot, (id, _))| (slot, id)).collect()
     }
@@ -96,17 +154,57 @@ pub(super) struct SoftSharedReceiveQueue {
     holding: Arc<Holding>,
     pub handle: Handle,
     pub receives: Arc<Receives>,
+    /// Only one for XRC has its own.
+    completions: Option<Arc<SoftCompletionQueue>>,
 }
 
 impl SoftSharedReceiveQueue {
-    pub fn create(domain: &SoftDomain, size: QueueSize, token: u64) -> Result<Self> {
+    pub fn create(
+        domain: &SoftDomain,
+        size: QueueSize,
+        xrc: Option<(Handle, Arc<SoftCompletionQueue>)>,
+        token: u64,
+    ) -> Result<Self> {
         let (context, holding) = (domain.context.clone(), domain.context.holding()?);
-        let size = QueueSize { segments: size.segments.max(1), ..size };
-        let created = context.call(&CreateSharedReceiveQueue { domain: domain.handle, size })?;
+        let (size, (xrc_domain, completions)) =
+            (QueueSize { segments: size.segments.max(1), ..size }, xrc.unzip());
+        let created = context.call(&CreateSharedReceiveQueue {
+            domain: domain.handle,
+            size,
+            xrc_domain: xrc_domain.unwrap_or_default(),
+            completions: completions.as_ref().map_or(Handle::NONE, |queue| queue.handle),
+        })?;
         let receives = Receives::open(&holding.session, created.block, size, domain.handle)
             .inspect_err(|_| _ = context.destroy(created.handle))?;
+        completions.iter().for_each(|queue| {
+            queue.set_xrc_queue(Qpn::new(created.handle.0), Some(receives.clone()))
+        });
         holding.events.watch(created.handle, token);
-        Ok(Self { context, holding, handle: created.handle, receives })
+        Ok(Self { context, holding, handle: created.handle, receives, completions })
+    }
+
+    /// Has the daemon move the receives that nobody has claimed to the start of a larger ring.
+    fn grow(&self, writer: &mut Writer, depth: u32) -> Result<()> {
+        let (old, size) = (
+            self.receives.ring_of(writer.slots),
+            QueueSize { depth, segments: self.receives.segments },
+        );
+        let block = self.context.call(&PrepareReceives { queue: self.handle, depth })?;
+        let (new, at_most) =
+            (Ring::open(&self.holding.session, block, size)?, self.receives.held(writer));
+        // Another thread may poll their completions before the reply is here.
+        (0..at_most).for_each(|slot| new.busy(slot).store(true, Relaxed));
+        let new = old.larger.get_or_init(|| Box::new(new));
+        let switched = self.context.call(&SwitchReceives { queue: self.handle });
+        let moved = *switched.as_ref().unwrap_or(&0);
+        (moved..at_most).for_each(|slot| new.busy(slot).store(false, Relaxed));
+        switched?;
+        let left = old
+            .outstanding()
+            .filter(|(_, (_, ordinal))| writer.posted.wrapping_sub(*ordinal) <= moved);
+        left.for_each(|(slot, _)| old.busy(slot).store(false, Relaxed));
+        (writer.position, writer.slots) = (moved.into(), new.shared.slots());
+        Ok(())
     }
 }
 
@@ -116,7 +214,7 @@ impl SharedReceiveQueue for SoftSharedReceiveQueue {
     }
 
     fn size(&self) -> QueueSize {
-        self.receives.size
+        QueueSize { depth: lock(&self.receives.writer).depth, segments: self.receives.segments }
     }
 
     fn post(&self, id: u64, segments: &[Segment]) -> Result<()> {
@@ -124,19 +222,48 @@ impl SharedReceiveQueue for SoftSharedReceiveQueue {
     }
 
     fn limit(&self) -> u32 {
-        self.receives.shared.limit()
+        self.receives.ring_of(lock(&self.receives.writer).slots).shared.limit()
     }
 
     fn set_limit(&self, limit: u32) -> Result<()> {
-        if limit > self.receives.size.depth {
-            return Err(Error::invalid(format!("a limit of {limit} is above the queue's depth")));
+        let writer = lock(&self.receives.writer);
+        if limit > writer.depth {
+            return Err(Error::invalid(format!(
+                "a limit of {limit} is above the queue's depth of {}",
+                writer.depth
+            )));
         }
-        self.receives.shared.set_limit(limit);
+        self.receives.ring_of(writer.slots).shared.set_limit(limit);
         Ok(())
+    }
+
+    fn resize(&self, depth: u32) -> Result<()> {
+        limits::at_most("work requests", depth, limits::MAX_DEPTH)?;
+        let writer = &mut *lock(&self.receives.writer);
+        let (held, ring) =
+            (self.receives.held(writer), &self.receives.ring_of(writer.slots).shared);
+        if depth < held.max(ring.limit()).max(1) {
+            return Err(Error::invalid(format!(
+                "a depth of {depth} is too small for {held} receives and a limit of {}",
+                ring.limit()
+            )));
+        }
+        if !ring.has_room_for(depth) {
+            self.grow(writer, depth)?;
+        }
+        writer.depth = depth;
+        Ok(())
+    }
+
+    fn number(&self) -> Option<Qpn> {
+        self.completions.as_ref().map(|_| Qpn::new(self.handle.0))
     }
 
     fn destroy(&self) -> Result<Reported> {
         self.context.destroy(self.handle)?;
+        self.completions
+            .iter()
+            .for_each(|queue| queue.set_xrc_queue(Qpn::new(self.handle.0), None));
         let async_events = self.holding.events.forget(self.handle, &self.holding.session);
         Ok(Reported { async_events, completion_events: 0 })
     }

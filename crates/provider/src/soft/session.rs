@@ -2,17 +2,19 @@
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 
+use rustc_hash::FxHashMap;
 use rustix::event::epoll;
 use rustix::fs::{Mode, OFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use softib_device::memory::{self, Probe, Run};
 use softib_device::protocol::{Attach, Attached, Command, Handle, Message};
-use softib_device::shared::{Allocator, Arena, Counter, KeyTable, ProcessBlock, Region};
+use softib_device::shared::{Allocator, Arena, Counter, KeyTable, ProcessBlock, Window};
 use softib_transport::{Access, Segment};
 
 use super::Connection;
+use super::context::SoftContext;
 use super::links::Peers;
 use super::reach::Owner;
 use crate::process::Incarnation;
@@ -31,6 +33,10 @@ pub(super) struct Session {
     pub block: ProcessBlock,
     pub pages: Arc<Allocator>,
     pub peers: Peers,
+    /// Where device memory and named memory lie.
+    pub commons: OnceLock<Arc<Window>>,
+    /// The daemon knows of one hold on each. This counts how often it is open in the process.
+    pub contexts: Mutex<FxHashMap<Handle, (Weak<SoftContext>, u32)>>,
     doorbell: Counter,
     lane_locks: [LaneLock; 32],
     _probe: Option<ProbePage>,
@@ -62,6 +68,8 @@ impl Session {
             pages: Allocator::new(arena.data.clone()),
             arena,
             peers: Peers::default(),
+            commons: OnceLock::new(),
+            contexts: Mutex::default(),
             doorbell: Counter::open(doorbell),
             lane_locks: Default::default(),
             _probe: page,
@@ -100,21 +108,13 @@ impl Session {
     /// The owner of this side's buffers.
     #[inline]
     pub fn as_owner(&self) -> Owner<'_> {
-        Owner { session: self, process: self.process, data: &self.arena.data, is_local: true }
-    }
-
-    /// The region of `process` that grants this access, and the address of `range` there.
-    #[inline]
-    pub fn locate(
-        &self,
-        process: Handle,
-        domain: Handle,
-        range: Segment,
-        needs: Access,
-    ) -> Option<(Region, u64)> {
-        let (region, _) =
-            self.keys.find(range.key).filter(|(region, _)| region.process == process)?;
-        Some((region, region.locate(domain, range, needs)?))
+        Owner {
+            session: self,
+            process: self.process,
+            queue_pair: Handle::NONE,
+            data: &self.arena.data,
+            is_local: true,
+        }
     }
 
     /// Calls `visit` with the offset, address and length of each contiguous part of one of this
@@ -127,7 +127,7 @@ impl Session {
         needs: Access,
         mut visit: impl FnMut(usize, *mut u8, usize) -> Option<()>,
     ) -> Option<()> {
-        let (region, start) = self.locate(self.process, domain, range, needs)?;
+        let (region, start) = self.as_owner().locate(domain, range, needs)?;
         let (mut done, length) = (0, range.length as usize);
         while done < length {
             let address = start.wrapping_add(done as u64);

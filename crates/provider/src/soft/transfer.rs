@@ -39,6 +39,16 @@ fn only_piece(segments: &[Segment], offset: u32, length: u32) -> Option<Segment>
     Some(first.part(offset, length))
 }
 
+#[inline(never)]
+fn all_granted(
+    owner: Owner<'_>,
+    domain: Handle,
+    mut ranges: impl Iterator<Item = Segment>,
+    needs: Access,
+) -> bool {
+    ranges.all(|range| owner.locate(domain, range, needs).is_some())
+}
+
 impl<'a> Request<'a> {
     #[inline(always)]
     fn local_needs(&self) -> Access {
@@ -70,15 +80,20 @@ impl<'a> Request<'a> {
     }
 
     #[inline(always)]
-    fn reach_theirs(&self, target: Target<'_>, range: Segment) -> Option<*mut u8> {
-        let (session, link) = (&*self.queues.session, self.link);
-        let owner = Owner {
-            session,
+    fn peer(&self) -> Owner<'_> {
+        let link = self.link;
+        Owner {
+            session: &self.queues.session,
             process: link.opened.process,
+            queue_pair: link.opened.target_handle,
             data: &link.peer.arena.data,
             is_local: false,
-        };
-        target.reach.find(owner, target.domain, range, target.needs)
+        }
+    }
+
+    #[inline(always)]
+    fn reach_theirs(&self, target: Target<'_>, range: Segment) -> Option<*mut u8> {
+        target.reach.find(self.peer(), target.domain, range, target.needs)
     }
 
     /// Whether every key is good. Without this look ahead, a bad one could be met after bytes have
@@ -86,11 +101,11 @@ impl<'a> Request<'a> {
     #[inline(always)]
     pub fn own_keys_hold(&self) -> bool {
         let Body::Segments(segments) = self.body else { return true };
-        let (process, domain) = (self.queues.session.process, self.queues.domain);
+
         only_piece(segments, 0, self.length).is_some_and(|only| self.reach_own(only).is_some())
-            || self.all_granted(
-                process,
-                domain,
+            || all_granted(
+                self.queues.session.as_owner(),
+                self.queues.domain,
                 pieces(segments, 0, self.length),
                 self.local_needs(),
             )
@@ -101,23 +116,7 @@ impl<'a> Request<'a> {
         let Target { segments, offset, domain, needs, .. } = target;
         only_piece(segments, offset, length)
             .is_some_and(|only| self.reach_theirs(target, only).is_some())
-            || self.all_granted(
-                self.link.opened.process,
-                domain,
-                pieces(segments, offset, length),
-                needs,
-            )
-    }
-
-    #[inline(never)]
-    fn all_granted(
-        &self,
-        process: Handle,
-        domain: Handle,
-        mut ranges: impl Iterator<Item = Segment>,
-        needs: Access,
-    ) -> bool {
-        ranges.all(|range| self.queues.session.locate(process, domain, range, needs).is_some())
+            || all_granted(self.peer(), domain, pieces(segments, offset, length), needs)
     }
 
     #[inline(always)]
@@ -176,8 +175,7 @@ impl<'a> Request<'a> {
             return None;
         };
         let _hazard = session.block.hazard(self.queues.bell, [own.key, word.key]);
-        let (region, address) =
-            session.locate(opened.process, opened.domain, word, Access::REMOTE_ATOMIC)?;
+        let (region, address) = self.peer().locate(opened.domain, word, Access::REMOTE_ATOMIC)?;
         session.visit_own(self.queues.domain, own, Access::LOCAL_WRITE, |_, to, len| {
             if len != Atomic::LEN as usize || !word.address.is_multiple_of(Atomic::LEN.into()) {
                 return None;
@@ -203,8 +201,7 @@ impl<'a> Request<'a> {
         for mut own in pieces(segments, 0, self.length) {
             for theirs in pieces(target.segments, offset, own.length) {
                 let _hazard = session.block.hazard(self.queues.bell, [own.key, theirs.key]);
-                let (region, start) =
-                    session.locate(link.opened.process, target.domain, theirs, target.needs)?;
+                let (region, start) = self.peer().locate(target.domain, theirs, target.needs)?;
                 let part = own.part(0, theirs.length);
                 session.visit_own(
                     self.queues.domain,
@@ -234,8 +231,7 @@ impl<'a> Request<'a> {
         let (session, link) = (&self.queues.session, self.link);
         for piece in pieces(target.segments, target.offset, bytes.len() as u32) {
             let _hazard = session.block.hazard(self.queues.bell, [piece.key, 0]);
-            let (region, address) =
-                session.locate(link.opened.process, target.domain, piece, target.needs)?;
+            let (region, address) = self.peer().locate(target.domain, piece, target.needs)?;
             link.peer
                 .memory
                 .write(&[region.mapped], address, bytes.split_off(..piece.length as usize)?)

@@ -4,6 +4,7 @@ mod response;
 mod window;
 
 use std::collections::VecDeque;
+use std::task::Poll;
 use std::time::Instant;
 
 use softib_wire::{Opcode, Operation, Packet, Position, Psn, Qpn, Service};
@@ -12,8 +13,8 @@ use self::window::Window;
 use crate::host::gather;
 use crate::queue_pair::Common;
 use crate::{
-    Access, Atomic, Completion, Host, MAX_MESSAGE, Outgoing, Payload, SendFlags, SendRequest,
-    State, Status, pieces, total_length,
+    Access, Atomic, Completion, Host, MAX_MESSAGE, Outgoing, Payload, SendFlags, SendOpcode,
+    SendRequest, State, Status, pieces, total_length,
 };
 
 /// The most sequence numbers that may be unacknowledged when a packet is sent.
@@ -116,12 +117,20 @@ impl Requester {
         {
             return None;
         }
-        if self.cursor_flight == self.flights.len() {
-            if common.attributes.state != State::ReadyToSend {
-                return None;
+        loop {
+            if self.cursor_flight == self.flights.len() {
+                if common.attributes.state != State::ReadyToSend {
+                    return None;
+                }
+                let request = host.next_send()?;
+                self.flights.push_back(admit(common, host, request, self.cursor));
             }
-            let request = host.next_send()?;
-            self.flights.push_back(admit(common, host, request, self.cursor));
+            match &self.flights[self.cursor_flight] {
+                flight @ Flight { failure: None, .. } if flight.operation() == Operation::Local => {
+                    self.change_window(common, host)?
+                }
+                _ => break,
+            }
         }
         if self.must_wait(common) {
             return None;
@@ -153,12 +162,28 @@ impl Requester {
         if self.frontier.is_before(self.cursor) {
             self.frontier = self.cursor;
         }
-        if common.service != Service::Rc {
+        if !common.service.is_reliable() {
             self.acknowledge_before(self.cursor, common, now, host);
         } else if self.timer.is_none() {
             self.restart_timer(common, now);
         }
         Some(outgoing)
+    }
+
+    /// It waits until all before it have ended, and nothing after it starts until it has.
+    fn change_window(&mut self, common: &mut Common, host: &mut impl Host) -> Option<()> {
+        let flight = self.flights.front().filter(|_| self.cursor_flight == 0)?;
+        match host.change_window(&flight.request.work) {
+            Poll::Ready(Ok(())) => self
+                .flights
+                .pop_front()
+                .map(|done| report(common, host, &done.request, Status::Success, 0)),
+            Poll::Ready(Err(_)) => {
+                self.fail(common, host, Status::WindowBind);
+                None
+            }
+            Poll::Pending => None,
+        }
     }
 
     /// Whether a fence or the read depth holds back the flight at the cursor.
@@ -207,7 +232,7 @@ impl Requester {
             report(common, host, &flight.request, status, 0);
         }
         common.attributes.state =
-            if common.service == Service::Rc { State::Error } else { State::SendQueueError };
+            if common.service.is_reliable() { State::Error } else { State::SendQueueError };
     }
 
     pub fn flush(&mut self, common: &Common, host: &mut impl Host) {
@@ -248,7 +273,10 @@ fn admit(common: &Common, host: &impl Host, request: SendRequest, first: Psn) ->
 fn checked_length(common: &Common, host: &impl Host, request: &SendRequest) -> Result<u32, Status> {
     let operation = request.work.opcode.operation();
     let (length, segments) = match &request.payload {
-        _ if !common.service.offers(operation) => return Err(Status::LocalOperation),
+        _ if !request.work.opcode.is_offered_by(common.service) => {
+            return Err(Status::LocalOperation);
+        }
+        _ if operation == Operation::Local => return Ok(0),
         Payload::Segments(segments) => (total_length(segments), &segments[..]),
         Payload::Inline(bytes) if !operation.fetches() => (bytes.len() as u64, &[][..]),
         Payload::Inline(_) | Payload::Malformed => return Err(Status::LocalOperation),
@@ -257,7 +285,10 @@ fn checked_length(common: &Common, host: &impl Host, request: &SendRequest) -> R
         Service::Ud => common.attributes.mtu.bytes(),
         _ => MAX_MESSAGE,
     };
-    if length > limit.into() || (operation.is_atomic() && length != Atomic::LEN.into()) {
+    if length > limit.into()
+        || ((operation.is_atomic() || operation == Operation::AtomicWrite)
+            && length != Atomic::LEN.into())
+    {
         return Err(Status::LocalLength);
     }
     // The buffers of a read or an atomic are first looked at when its response arrives.
@@ -294,20 +325,23 @@ fn build<'a>(
     }
 
     let immediate = position.ends() && work.opcode.has_immediate();
-    let opcode = Opcode::new(common.service, operation, position, immediate)
-        .ok_or(Status::LocalOperation)?;
+    let opcode = match position.ends() && work.opcode == SendOpcode::SendWithInvalidate {
+        true => Opcode::invalidating(common.service, position),
+        false => Opcode::new(common.service, operation, position, immediate),
+    };
+    let opcode = opcode.ok_or(Status::LocalOperation)?;
     let mut headers = common.headers(host, opcode, psn);
     headers.solicited =
         position.ends() && work.opcode.takes_receive() && work.flags.contains(SendFlags::SOLICITED);
     let interval = if common.is_lossy { window::SMALLEST } else { ACK_INTERVAL };
     headers.ack_requested =
-        common.service == Service::Rc && (position.ends() || (index + 1).is_multiple_of(interval));
+        common.service.is_reliable() && (position.ends() || (index + 1).is_multiple_of(interval));
     let end =
         if fetches { flight.length.min(flight.end_of_part(index) * mtu) } else { flight.length };
     let remote = work.remote(flight.length).part(offset, end - offset);
     (headers.address, headers.rkey, headers.length) = (remote.address, remote.key, remote.length);
     (headers.compare, headers.swap_or_add) = (work.compare, work.swap_or_add);
-    headers.immediate = work.immediate;
+    (headers.immediate, headers.shared_queue) = (work.immediate, Qpn::new(work.destination.get()));
 
     let mut address = common.attributes.address;
     if common.service == Service::Ud {

@@ -70,7 +70,7 @@ impl Requester {
     ) {
         while self.unacknowledged != psn
             && let Some(flight) = self.flights.front()
-            && !flight.operation().fetches()
+            && !flight.operation().is_answered()
         {
             let reached = if psn.is_before(flight.end()) { psn } else { flight.end() };
             self.advance(reached, common, now, host);
@@ -104,6 +104,9 @@ impl Requester {
         let original = headers.original.to_ne_bytes();
         let bytes = match (flight.operation(), headers.opcode.operation()) {
             (Operation::Read, Operation::ReadResponse) => packet.payload,
+            (Operation::AtomicWrite, Operation::ReadResponse) if packet.payload.is_empty() => {
+                return Ok(());
+            }
             (asked, Operation::AtomicAcknowledge) if asked.is_atomic() => &original,
             _ => return Err(Status::BadResponse),
         };

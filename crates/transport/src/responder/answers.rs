@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use softib_wire::{Headers, Opcode, Operation, Packet, Position, Psn, Service, Syndrome};
+use softib_wire::{Headers, Opcode, Operation, Packet, Position, Psn, Syndrome};
 
 use super::break_down;
 use crate::host::gather;
@@ -135,7 +135,7 @@ impl Answers {
                 psn += sent;
             }
         }
-        let opcode = Opcode::new(Service::Rc, operation, position, false)?;
+        let opcode = Opcode::new(common.service, operation, position, false)?;
         let message_count = messages & 0xff_ffff;
         let headers =
             Headers { syndrome, original, message_count, ..common.headers(host, opcode, psn) };

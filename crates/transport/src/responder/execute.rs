@@ -66,6 +66,10 @@ impl Responder {
         };
         require(sized && is_offered(common, operation), Refusal::Invalid)?;
 
+        require(
+            !headers.opcode.has_shared_queue() || host.has_selected(headers.shared_queue),
+            Refusal::Invalid,
+        )?;
         let mut span = 1;
         match (operation, position.starts(), self.inbound) {
             (Operation::Send, true, None) => self.send(common, route, packet, 0, host)?,
@@ -90,6 +94,20 @@ impl Responder {
                     .update(range.part(0, Atomic::LEN), atomic)
                     .map_err(|fault| Refusal::Access.unless_gone(fault))?;
                 self.answers.atomic(headers.psn, original, self.messages.wrapping_add(1));
+            }
+            (Operation::AtomicWrite, true, None) => {
+                let is_word = (range.length, size) == (Atomic::LEN, Atomic::LEN as usize)
+                    && range.address.is_multiple_of(Atomic::LEN.into());
+                require(is_word, Refusal::Invalid)?;
+                host.write(range, Access::REMOTE_WRITE, packet.payload)
+                    .map_err(|fault| Refusal::Access.unless_gone(fault))?;
+                // It is answered as a read of nothing is.
+                self.answers.repeat_read(
+                    headers.psn,
+                    Segment::default(),
+                    1,
+                    self.messages.wrapping_add(1),
+                );
             }
             _ => return Err(Refusal::Invalid),
         }
@@ -137,6 +155,10 @@ impl Responder {
         }
         store(offset, packet.payload)?;
 
+        if packet.headers.opcode.invalidates() {
+            host.invalidate(packet.headers.immediate)
+                .map_err(|_| Refusal::Receive(Status::LocalAccess))?;
+        }
         self.inbound = Some(Inbound::Send { received });
         if packet.headers.opcode.position().ends() {
             self.complete_receive(common, route, packet, CompletionKind::Receive, received, host);
@@ -165,7 +187,7 @@ impl Responder {
         let mut denied = Refusal::Access;
         if opcode.has_immediate() {
             self.current_receive(host)?;
-            if common.service == Service::Rc {
+            if common.service.is_reliable() {
                 denied = Refusal::Receive(Status::LocalAccess);
             }
         }
@@ -197,6 +219,10 @@ impl Responder {
         let mut completion = Completion::new(receive.id, common.number, kind, Status::Success)
             .arrived(route, source, immediate, headers.solicited);
         completion.length = length;
+        if headers.opcode.invalidates() {
+            (completion.immediate, completion.flags) =
+                (headers.immediate, completion.flags | CompletionFlags::INVALIDATED);
+        }
         completion.pkey_index = common.attributes.pkey_index as u8;
         completion.flags.set(CompletionFlags::GLOBAL, datagram && route.global.is_some());
         host.complete(completion, receive.ticket);

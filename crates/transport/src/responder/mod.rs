@@ -45,11 +45,12 @@ impl Responder {
         !self.answers.is_empty()
     }
 
+    pub fn is_within_message(&self) -> bool {
+        self.inbound.is_some() || !self.held.is_empty()
+    }
+
     pub fn is_idle(&self, common: &Common) -> bool {
-        self.inbound.is_none()
-            && self.held.is_empty()
-            && self.answers.is_empty()
-            && !self.owes_established_event(common)
+        !self.is_within_message() && self.answers.is_empty() && !self.owes_established_event(common)
     }
 
     fn owes_established_event(&self, common: &Common) -> bool {
@@ -113,7 +114,7 @@ impl Responder {
             host.raise(Event::Established);
         }
         match common.service {
-            Service::Rc => self.receive_reliable(common, route, packet, host),
+            Service::Rc | Service::Xrc => self.receive_reliable(common, route, packet, host),
             Service::Uc | Service::Ud => self.receive_unreliable(common, route, packet, host),
         }
     }
@@ -143,7 +144,8 @@ impl Responder {
         let syndrome = match self.execute(common, route, packet, host) {
             Ok(()) => {
                 self.resend_asked = false;
-                if !packet.headers.ack_requested || packet.headers.opcode.operation().fetches() {
+                if !packet.headers.ack_requested || packet.headers.opcode.operation().is_answered()
+                {
                     return Ok(());
                 }
                 Syndrome::ACK
@@ -183,6 +185,9 @@ impl Responder {
                 let range =
                     Segment { address: headers.address, length: headers.length, key: headers.rkey };
                 self.answers.repeat_read(headers.psn, range, span, self.messages);
+            }
+            Operation::AtomicWrite => {
+                self.answers.repeat_read(headers.psn, Segment::default(), 1, self.messages)
             }
             operation if operation.is_atomic() => {
                 self.answers.repeat_atomic(headers.psn, self.messages)?;

@@ -52,6 +52,7 @@ impl Memory {
                 iova,
                 access,
                 extents: &extents,
+                ..Registration::default()
             };
             // SAFETY: the memory lasts for ever, and is read only while no request is in progress.
             unsafe { domain.register(registration) }.unwrap()
@@ -168,7 +169,7 @@ impl End {
         let (admission, receiving, sending) = match self.service {
             Service::Ud => (Mask::QKEY, Mask::empty(), Mask::empty()),
             Service::Uc => (Mask::ACCESS_FLAGS, path, Mask::empty()),
-            Service::Rc => (
+            Service::Rc | Service::Xrc => (
                 Mask::ACCESS_FLAGS,
                 path | Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER,
                 Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_QP_RD_ATOMIC,

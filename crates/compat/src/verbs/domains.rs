@@ -1,0 +1,100 @@
+//! Protection domains, and the parent and thread domains that wrap them.
+
+use std::sync::Arc;
+
+use softib_provider::{Errno, Error, Result};
+
+use super::abi::{ibv_parent_domain_init_attr, ibv_pd};
+use super::devices::Context;
+use crate::entry::{Code, Object, given};
+
+/// Each object keeps a clone of its domain's, since the adapter does not know of wrappers.
+#[derive(Clone, Default)]
+pub struct Users(Arc<()>);
+
+impl Users {
+    fn check_none(&self) -> Result<()> {
+        match Arc::strong_count(&self.0) - 1 {
+            0 => Ok(()),
+            count => Err(Error::new(
+                Errno::BUSY,
+                format!("the domain is in use by {count} other objects"),
+            )),
+        }
+    }
+}
+
+#[repr(C)]
+pub struct Domain {
+    pub c: ibv_pd,
+    pub inner: Arc<dyn softib_provider::Domain>,
+    pub users: Users,
+    /// Of a parent domain: the protection domain and the thread domain that it stands for.
+    wrapped: Vec<Users>,
+}
+
+/// It promises that one thread at a time uses certain objects. Their locks cost too little to drop.
+#[repr(C)]
+pub struct ThreadDomain {
+    context: Object<Context>,
+    users: Users,
+}
+
+fn wrap(
+    context: Object<Context>,
+    inner: Arc<dyn softib_provider::Domain>,
+    wrapped: Vec<Users>,
+) -> Result<Object<Domain>> {
+    Object::create(|_| {
+        Ok(Domain {
+            c: ibv_pd { context, handle: inner.handle() },
+            inner,
+            users: Users::default(),
+            wrapped,
+        })
+    })
+}
+
+entry! {
+    control fn ibv_alloc_pd(context: Object<Context>) -> Object<Domain> {
+        wrap(context, context.get()?.inner.clone().create_domain()?, Vec::new())
+    }
+
+    control fn ibv_dealloc_pd(domain: Object<Domain>) -> Code {
+        domain.destroy(|domain| {
+            domain.users.check_none()?;
+            if domain.wrapped.is_empty() { domain.inner.destroy() } else { Ok(()) }
+        })
+    }
+
+    control fn ibv_import_pd(context: Object<Context>, handle: u32) -> Object<Domain> {
+        wrap(context, context.get()?.inner.clone().import_domain(handle)?, Vec::new())
+    }
+
+    control fn ibv_unimport_pd(domain: Object<Domain>) -> () {
+        domain.destroy(|_| Ok(())).map(drop)
+    }
+
+    /// Its allocators are for a provider's private buffers. Ours are all shared, so they go uncalled.
+    control fn alloc_parent_domain(context: Object<Context>, setup: Option<&ibv_parent_domain_init_attr>) -> Object<Domain> {
+        const ALLOCATORS_AND_THEIR_CONTEXT: u32 = 3;
+        let setup = given(setup)?;
+        let domain = setup.pd.get()?;
+        if setup.comp_mask & !ALLOCATORS_AND_THEIR_CONTEXT != 0 || !domain.wrapped.is_empty() {
+            return Err(Error::invalid("a parent domain wraps a plain protection domain, and has no such options"));
+        }
+        let thread = setup.td.optional().map(|thread| thread.users.clone());
+        wrap(context, domain.inner.clone(), [domain.users.clone()].into_iter().chain(thread).collect())
+    }
+
+    control fn alloc_td(context: Object<Context>, options: Option<&u32>) -> Object<ThreadDomain> {
+        if *given(options)? != 0 {
+            return Err(Error::invalid("a thread domain has no options"));
+        }
+        Object::create(|_| Ok(ThreadDomain { context, users: Users::default() }))
+    }
+
+    control fn dealloc_td(domain: Object<ThreadDomain>) -> Code {
+        domain.destroy(|domain| domain.users.check_none())
+    }
+}

@@ -1,0 +1,71 @@
+//! The objects of the provider interface that most programs do without.
+
+use std::any::Any;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use softib_wire::Qpn;
+
+use crate::{Arming, EventMask, QueuePair, QueuedEvent, Result};
+
+/// It is bound and invalidated by work requests, which name it by its handle.
+pub trait Window: Send + Sync {
+    fn handle(&self) -> u32;
+    /// The one that it was created with. Later ones differ in their lowest eight bits.
+    fn first_key(&self) -> u32;
+    fn destroy(&self) -> Result<()>;
+}
+
+/// The values are those of `enum ibv_advise_mr_advice`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Prefetch {
+    Read = 0,
+    Write = 1,
+    /// Only the pages that are present already.
+    Present = 2,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum MemoryRequest {
+    Device {
+        length: u64,
+    },
+    /// What another holder of the context has opened.
+    Imported {
+        handle: u32,
+    },
+    /// Whoever names it first makes it. A length of zero takes it as it is.
+    Named {
+        name: [u8; 64],
+        length: u64,
+    },
+}
+
+/// Memory that belongs to no process. Regions take it as their source.
+pub trait AdapterMemory: Send + Sync {
+    fn handle(&self) -> u32;
+    fn length(&self) -> u64;
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<()>;
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()>;
+    fn destroy(&self) -> Result<()>;
+}
+
+pub trait XrcDomain: Any + Send + Sync {
+    /// The receiving end of a connection: a new one, or another hold on the one with `number`.
+    /// It lasts until every hold is destroyed, and nothing can be posted to it.
+    fn open_target(&self, number: Option<Qpn>, token: u64) -> Result<Arc<dyn QueuePair>>;
+    fn destroy(&self) -> Result<()>;
+}
+
+pub trait EventQueue: Send + Sync {
+    /// Readable from an interrupt until [`EventQueue::take_interrupts`], and once the adapter has gone.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+    /// Each type has one queue in a context, the latest that it was mapped to, or none.
+    fn set_mapped(&self, mask: EventMask, mapped: bool) -> Result<()>;
+    fn arm(&self, arming: Arming);
+    fn arming(&self) -> Arming;
+    fn take_interrupts(&self) -> u32;
+    /// Never blocks.
+    fn pop(&self) -> Result<Option<QueuedEvent>>;
+    fn destroy(&self) -> Result<()>;
+}

@@ -1,0 +1,79 @@
+//! Device memory and named memory, which lie in an arena of the daemon's own.
+
+use std::sync::Arc;
+
+use softib_device::memory::copy_in_order;
+use softib_device::protocol::{Handle, MemoryOpened, OpenMemory};
+use softib_device::shared::{Arena, Window};
+
+use super::context::SoftContext;
+use crate::{AdapterMemory, Error, MemoryRequest, Result};
+
+pub(super) struct SoftMemory {
+    context: Arc<SoftContext>,
+    window: Arc<Window>,
+    opened: MemoryOpened,
+}
+
+impl SoftMemory {
+    pub fn open(context: Arc<SoftContext>, request: MemoryRequest) -> Result<Self> {
+        let (name, length, existing) = match request {
+            MemoryRequest::Device { length } => ([0; _], length, Handle::NONE),
+            MemoryRequest::Imported { handle } => ([0; _], 0, Handle(handle)),
+            MemoryRequest::Named { name, .. } if name == [0; _] => {
+                return Err(Error::invalid("shared memory needs a name"));
+            }
+            MemoryRequest::Named { name, length } => (name, length, Handle::NONE),
+        };
+        let session = context.holding()?.session.clone();
+        let (opened, mut reply) = session.connection.exchange(&OpenMemory {
+            name,
+            length,
+            context: context.token,
+            existing,
+        })?;
+        let [arena] =
+            reply.take_descriptors().inspect_err(|_| _ = context.destroy(opened.handle))?;
+        let window = session.commons.get_or_init(|| Arena::open(arena).data).clone();
+        Ok(Self { context, window, opened })
+    }
+
+    fn reach(&self, offset: u64, len: usize) -> Result<*mut u8> {
+        let length = self.opened.length;
+        if offset > length || len as u64 > length - offset {
+            return Err(Error::invalid(format!(
+                "{len} bytes at {offset} are not all within {length}"
+            )));
+        }
+        let start = self.window.map(self.opened.offset + offset, len as u64);
+        Ok(start.map_err(Error::during("map the adapter's memory"))?.as_ptr())
+    }
+}
+
+impl AdapterMemory for SoftMemory {
+    fn handle(&self) -> u32 {
+        self.opened.handle.0
+    }
+
+    fn length(&self) -> u64 {
+        self.opened.length
+    }
+
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        let from = self.reach(offset, into.len())?;
+        // SAFETY: the source is mapped while the window lives, and the target is borrowed mutably.
+        unsafe { copy_in_order(from, into.as_mut_ptr(), into.len()) };
+        Ok(())
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let to = self.reach(offset, bytes.len())?;
+        // SAFETY: the target is mapped while the window lives, and no reference is ever made into that.
+        unsafe { copy_in_order(bytes.as_ptr(), to, bytes.len()) };
+        Ok(())
+    }
+
+    fn destroy(&self) -> Result<()> {
+        self.context.destroy(self.opened.handle).map(drop)
+    }
+}

@@ -1,0 +1,118 @@
+//! XRC domains, and holds on the receiving queue pairs that the daemon keeps in them.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use softib_device::protocol::{
+    Command, Handle, Message, ModifyQueuePair, OpenXrcDomain, OpenXrcTarget, QueryQueuePair,
+    XrcTargetOpened,
+};
+use softib_transport::{AttributeMask, Attributes, Segment};
+use softib_wire::{Gid, Lid, Qpn};
+
+use super::context::{Child, Holding, SoftContext};
+use crate::{Capacity, Error, Posting, QueuePair, Reported, Result, XrcDomain};
+
+pub(super) struct SoftXrcDomain {
+    context: Arc<SoftContext>,
+    pub handle: Handle,
+}
+
+impl SoftXrcDomain {
+    pub fn open(
+        context: Arc<SoftContext>,
+        file: Option<BorrowedFd<'_>>,
+        create: bool,
+        exclusive: bool,
+    ) -> Result<Self> {
+        let file = file
+            .map(|file| rustix::io::fcntl_dupfd_cloexec(file, 0))
+            .transpose()
+            .map_err(Error::during("use the domain's file"))?;
+        let request = Message::request(&OpenXrcDomain {
+            context: context.token,
+            create,
+            exclusive,
+            padding: 0,
+        });
+        let reply = context.holding()?.session.connection.send(request.with_descriptors(file))?;
+        Ok(Self { context, handle: reply.core(OpenXrcDomain::NAME)? })
+    }
+}
+
+impl XrcDomain for SoftXrcDomain {
+    fn open_target(&self, number: Option<Qpn>, token: u64) -> Result<Arc<dyn QueuePair>> {
+        if number == Some(Qpn::default()) {
+            return Err(Error::invalid("the domain has no queue pair 0"));
+        }
+        let (context, holding) = (self.context.clone(), self.context.holding()?);
+        let opened = context
+            .call(&OpenXrcTarget { xrc_domain: self.handle, number: number.unwrap_or_default() })?;
+        holding.events.watch(opened.handle, token);
+        Ok(Arc::new(Target { context, holding, opened }))
+    }
+
+    fn destroy(&self) -> Result<()> {
+        self.context.destroy(self.handle).map(drop)
+    }
+}
+
+impl Child for SoftXrcDomain {
+    fn context(&self) -> &SoftContext {
+        &self.context
+    }
+}
+
+struct Target {
+    context: Arc<SoftContext>,
+    holding: Arc<Holding>,
+    opened: XrcTargetOpened,
+}
+
+fn no_queues() -> Result<()> {
+    Err(Error::invalid("the receiving end of an XRC connection has no queues"))
+}
+
+impl QueuePair for Target {
+    fn handle(&self) -> u32 {
+        self.opened.handle.0
+    }
+
+    fn number(&self) -> Qpn {
+        self.opened.number
+    }
+
+    fn capacity(&self) -> Capacity {
+        Capacity::default()
+    }
+
+    fn modify(&self, attributes: &Attributes, mask: AttributeMask) -> Result<()> {
+        self.context.call(&ModifyQueuePair {
+            queue_pair: self.opened.handle,
+            mask,
+            attributes: *attributes,
+        })
+    }
+
+    fn query(&self) -> Result<Attributes> {
+        self.context.call(&QueryQueuePair { queue_pair: self.opened.handle })
+    }
+
+    fn set_attached(&self, _: Gid, _: Lid, _: bool) -> Result<()> {
+        no_queues()
+    }
+
+    unsafe fn post_sends(&self, _: &[Posting<'_>]) -> Result<()> {
+        no_queues()
+    }
+
+    fn post_receive(&self, _: u64, _: &[Segment]) -> Result<()> {
+        no_queues()
+    }
+
+    fn destroy(&self) -> Result<Reported> {
+        self.context.destroy(self.opened.handle)?;
+        let async_events = self.holding.events.forget(self.opened.handle, &self.holding.session);
+        Ok(Reported { async_events, completion_events: 0 })
+    }
+}
