@@ -21,7 +21,7 @@ pub mod ecn {
     pub const CONGESTED: u8 = 0b11;
 }
 
-/// The Internet checksum.
+/// The Internet checksum. Of its two forms of zero, this gives all ones, which UDP needs.
 fn checksum(parts: &[&[u8]]) -> [u8; 2] {
     let word = |pair: &[u8]| u64::from(pair[0]) << 8 | u64::from(pair.get(1).copied().unwrap_or(0));
     let sum: u64 = parts.iter().flat_map(|part| part.chunks(2)).map(word).sum();
@@ -42,7 +42,7 @@ pub(crate) fn ipv4_header(
     header[12..16].copy_from_slice(&route.source.0[12..]);
     header[16..].copy_from_slice(&route.destination.0[12..]);
     let sum = checksum(&[&header]);
-    header[10..12].copy_from_slice(&sum);
+    header[10..12].copy_from_slice(if sum == [0xff; 2] { &[0; 2] } else { &sum });
     header
 }
 
@@ -108,11 +108,11 @@ impl Envelope {
         self.route.destination.ip().is_ipv4()
     }
 
-    fn udp_header(&self, packet_len: usize, checksum: [u8; 2]) -> [[u8; 2]; 4] {
+    fn udp_header(&self, datagram_len: usize, checksum: [u8; 2]) -> [[u8; 2]; 4] {
         [
             self.source_port.to_be_bytes(),
             PORT.to_be_bytes(),
-            ((UDP_LEN + packet_len + ICRC_LEN) as u16).to_be_bytes(),
+            ((UDP_LEN + datagram_len) as u16).to_be_bytes(),
             checksum,
         ]
     }
@@ -142,7 +142,7 @@ impl Envelope {
             8 + GlobalRoute::LEN
         };
         masked[end..][..UDP_LEN]
-            .copy_from_slice(self.udp_header(packet.len(), [0xff; 2]).as_flattened());
+            .copy_from_slice(self.udp_header(packet.len() + ICRC_LEN, [0xff; 2]).as_flattened());
         invariant_crc(&masked[..end + UDP_LEN], packet).to_le_bytes()
     }
 
@@ -169,14 +169,16 @@ impl Envelope {
 
     /// Appends both headers and `datagram`, as they are on the wire.
     pub fn encode(&self, datagram: &[u8], out: &mut Vec<u8>) {
-        let (route, packet_len) = (&self.route, datagram.len().saturating_sub(ICRC_LEN));
-        let udp = self.udp_header(packet_len, [0; 2]);
+        let (route, udp) = (&self.route, self.udp_header(datagram.len(), [0; 2]));
         // IPv4 may do without the UDP checksum, and RoCE does.
         let sum = if self.is_ipv4() {
             out.extend(ipv4_header(route, UDP_LEN + datagram.len(), self.identification));
             [0; 2]
         } else {
-            out.extend(route.encode(packet_len));
+            // A stranger's datagram may be too short to hold even a CRC.
+            let mut header = route.encode(0);
+            header[4..6].copy_from_slice(&udp[2]);
+            out.extend(header);
             checksum(&[
                 &route.source.0,
                 &route.destination.0,
@@ -186,7 +188,7 @@ impl Envelope {
                 datagram,
             ])
         };
-        out.extend(self.udp_header(packet_len, sum).as_flattened());
+        out.extend(self.udp_header(datagram.len(), sum).as_flattened());
         out.extend(datagram);
     }
 }
