@@ -1,5 +1,6 @@
 //! What the kernel says of network interfaces and routes.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket};
 use std::os::fd::OwnedFd;
 
@@ -29,36 +30,31 @@ impl Interface {
     pub fn read(name: &str) -> Result<Self> {
         let all = nix::ifaddrs::getifaddrs()
             .map_err(|error| Error::during("list the network interfaces")(errno(error.into())))?;
-        let (mut found, mut is_up, mut others) = (Self::default(), false, Vec::new());
-        for entry in all {
-            // An IPv4 address may have a label, which is the interface's name, a colon and more.
-            let (is_own, address) =
-                (entry.interface_name.split(':').next() == Some(name), entry.address.as_ref());
-            match address.and_then(|address| address.as_link_addr()) {
-                Some(link) if is_own => found.hardware_address = link.addr().unwrap_or_default(),
-                _ if !is_own => others.push(entry.interface_name),
-                _ => {}
-            }
-            if is_own {
-                is_up = entry.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING);
-                let ipv4 =
-                    address.and_then(|address| Some(IpAddr::from(address.as_sockaddr_in()?.ip())));
-                found.addresses.extend(
-                    ipv4.or(
-                        address.and_then(|address| Some(address.as_sockaddr_in6()?.ip().into()))
-                    )
-                    .map(Gid::from),
-                );
-            }
-        }
-        let Ok((index, size)) = system::index_and_mtu(name) else {
-            others.sort();
-            others.dedup();
+        let Ok((index, name, size)) = system::identify(name) else {
+            let names: BTreeSet<_> = all.map(|entry| entry.interface_name).collect();
             return Err(Error::new(
                 Errno::NODEV,
-                format!("there is no network interface {name:?}; there are {others:?}"),
+                format!(
+                    "there is no network interface {name:?}; there are {:?}",
+                    Vec::from_iter(names)
+                ),
             ));
         };
+        let (mut found, mut is_up) = (Self::default(), false);
+        for entry in all {
+            // An IPv4 address may have a label, which is the interface's name, a colon and more.
+            if entry.interface_name.split(':').next() != Some(&name) {
+                continue;
+            }
+            is_up = entry.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING);
+            let Some(address) = entry.address else { continue };
+            if let Some(link) = address.as_link_addr() {
+                found.hardware_address = link.addr().unwrap_or_default();
+            }
+            let ipv4 = address.as_sockaddr_in().map(|address| IpAddr::from(address.ip()));
+            let ipv6 = address.as_sockaddr_in6().map(|address| IpAddr::from(address.ip()));
+            found.addresses.extend(ipv4.or(ipv6).map(Gid::from));
+        }
         let fitting = (1..=5)
             .rev()
             .filter_map(Mtu::from_code)
