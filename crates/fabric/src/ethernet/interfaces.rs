@@ -82,11 +82,17 @@ pub fn gid_table(old: [Gid; GID_TABLE_LEN], addresses: &[Gid]) -> [Gid; GID_TABL
         Gid::default(),
         old.map(|gid| if addresses.contains(&gid) { gid } else { Gid::default() }),
     );
-    let main = addresses
-        .iter()
-        .copied()
-        .min_by_key(|&gid| (!gid.ip().is_ipv4(), is_link_local(gid)))
-        .unwrap_or(none);
+    let rank = |gid: &Gid| (!gid.ip().is_ipv4(), is_link_local(*gid));
+    let main = addresses.iter().copied().min_by_key(rank).unwrap_or(none);
+    // One that has another place only stands in for the main address, as while that is replaced.
+    for index in Attachment::MAIN_INDEXES {
+        let holder = table[index];
+        let has_another_place = (0..GID_TABLE_LEN)
+            .any(|other| table[other] == holder && !Attachment::MAIN_INDEXES.contains(&other));
+        if rank(&main) < rank(&holder) && has_another_place {
+            table[index] = none;
+        }
+    }
     let first = addresses.iter().copied().find(|&gid| is_link_local(gid)).unwrap_or(main);
     // The main address only stands in there until the link comes up and has one of its own.
     if is_link_local(first) && !is_link_local(table[0]) {
