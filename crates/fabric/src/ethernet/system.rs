@@ -7,7 +7,7 @@
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketAddrAny, SocketFlags, SocketType};
@@ -37,11 +37,11 @@ pub fn udp_socket(is_ipv4: bool) -> Result<OwnedFd> {
     )
 }
 
-pub fn set_option(socket: &OwnedFd, level: c_int, name: c_int, value: c_int) -> Result<()> {
+pub fn set_option(socket: impl AsFd, level: c_int, name: c_int, value: c_int) -> Result<()> {
     // SAFETY: the kernel reads one integer.
     checked(unsafe {
         libc::setsockopt(
-            socket.as_raw_fd(),
+            socket.as_fd().as_raw_fd(),
             level,
             name,
             (&raw const value).cast(),
