@@ -1,10 +1,9 @@
 //! Which port an address belongs to.
 //!
 //! An InfiniBand port owns a loopback address, and an Ethernet port those of its interface. Every
-//! other address of the machine belongs to the first
-//! adapter that a program sees.
+//! other address of the machine belongs to the first adapter that a program sees.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::rc::Rc;
 
 use softib_device::protocol::{Family, PortState, SocketAddress};
@@ -80,8 +79,18 @@ fn owner_of(subnet: &Subnet, address: IpAddr) -> Option<PortId> {
 
 fn is_of_this_machine(address: &SocketAddress) -> bool {
     let any_port = SocketAddress { service: 0, ..*address }.to_socket();
+    // Binding works for a broadcast address too, and with `ip_nonlocal_bind` for any. But IPv4 finds
+    // no route from such a one, and IPv6 does not choose it as the source for itself.
+    let reaches_itself = || {
+        let bound = UdpSocket::bind(any_port)?;
+        let socket =
+            if any_port.is_ipv4() { bound } else { UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))? };
+        socket.connect(any_port).and_then(|()| socket.local_addr())
+    };
     address.ip().is_loopback()
-        || (!address.ip().is_multicast() && UdpSocket::bind(any_port).is_ok())
+        || address.ip().is_unspecified()
+        || (!address.ip().is_multicast()
+            && reaches_itself().is_ok_and(|local| local.ip().to_canonical() == address.ip()))
 }
 
 /// The port that a program means by one of its own addresses.
