@@ -19,12 +19,17 @@ const MAX_CAPTURES: usize = 16;
 /// The daemon does not wait for a reader. One that is this far behind misses packets.
 const MAX_BACKLOG: usize = 64 << 20;
 
+/// The room that is kept once a reader has caught up.
+const USUAL_BACKLOG: usize = 1 << 20;
+
 struct Capture {
     sink: OwnedFd,
     /// The client that it ends with.
     owner: Option<u64>,
     backlog: VecDeque<u8>,
     is_waiting: bool,
+    /// Its owner has gone. It stays until its reader has the rest.
+    is_over: bool,
     status: status::Capture,
 }
 
@@ -63,7 +68,12 @@ impl Captures {
 
     /// Whether no packet is being recorded.
     pub fn is_empty(&self) -> bool {
-        self.captures.iter().all(|capture| capture.status.failure.is_some())
+        !self.captures.iter().any(Capture::is_recording)
+    }
+
+    /// Whether a reader has yet to take the end of a capture.
+    pub fn is_draining(&self) -> bool {
+        self.captures.iter().any(|capture| capture.is_over)
     }
 
     pub fn status(&self) -> Vec<status::Capture> {
@@ -82,8 +92,14 @@ impl Captures {
             .map_err(|error| Error::new(Errno::IO, error.to_string()))?;
         rustix::io::ioctl_fionbio(&sink, true)
             .map_err(Error::during("prepare the capture's file"))?;
-        let mut capture =
-            Capture { sink, owner, backlog, is_waiting: false, status: status::Capture::default() };
+        let mut capture = Capture {
+            sink,
+            owner,
+            backlog,
+            is_waiting: false,
+            is_over: false,
+            status: status::Capture::default(),
+        };
         capture.write(&self.poller).map_err(Error::during("write the capture"))?;
         self.captures.push(capture);
         Ok(())
@@ -91,10 +107,10 @@ impl Captures {
 
     /// For a client that has gone.
     pub fn end(&mut self, client: u64) {
+        for capture in &mut self.captures {
+            capture.is_over |= capture.owner == Some(client);
+        }
         self.flush();
-        self.captures
-            .extract_if(.., |capture| capture.owner == Some(client))
-            .for_each(|capture| self.poller.forget(capture.sink));
     }
 
     #[inline]
@@ -159,7 +175,7 @@ impl Captures {
             &self.frame[..self.frame.len().min(header.snaplen as usize)],
         );
         for Capture { backlog, status, .. } in
-            self.captures.iter_mut().filter(|capture| capture.status.failure.is_none())
+            self.captures.iter_mut().filter(|capture| capture.is_recording())
         {
             let is_kept = backlog.len() < MAX_BACKLOG
                 && record
@@ -182,10 +198,15 @@ impl Captures {
                 capture.status.failure = Some(errno.to_string());
             }
         }
+        self.captures.retain(|capture| !capture.is_over || capture.is_waiting);
     }
 }
 
 impl Capture {
+    fn is_recording(&self) -> bool {
+        !self.is_over && self.status.failure.is_none()
+    }
+
     fn write(&mut self, poller: &Poller) -> Result<(), Errno> {
         while !self.backlog.is_empty() {
             match rustix::io::write(&self.sink, self.backlog.as_slices().0) {
@@ -199,7 +220,10 @@ impl Capture {
             (false, true) => {
                 poller.watch(&self.sink, Source::Capture, 0).map_err(|error| error.errno)?
             }
-            (true, false) => poller.forget(&self.sink),
+            (true, false) => {
+                poller.forget(&self.sink);
+                self.backlog.shrink_to(USUAL_BACKLOG);
+            }
             _ => {}
         }
         Ok(())

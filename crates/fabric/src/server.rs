@@ -119,6 +119,7 @@ impl Daemon {
         let (mut events, mut last_used) = (Vec::with_capacity(256), Instant::now());
         while !self.stopping {
             let (now, used) = (Instant::now(), self.persistent || !self.clients.is_empty());
+            let used = used || self.adapters.captures.is_draining();
             if !used && now >= last_used + LINGER {
                 return Ok(Ending::Idle);
             }
