@@ -25,7 +25,9 @@ fn start(connection: &Connection, sink: OwnedFd, lifetime: Lifetime) -> Result<(
 
 /// Has the daemon write the file itself, for as long as the fabric is held.
 pub fn start_in(connection: &Connection, path: Option<&Path>, lifetime: Lifetime) -> Result<()> {
-    path.map_or(Ok(()), |path| start(connection, create(path)?.into(), lifetime))
+    let Some(path) = path else { return Ok(()) };
+    start(connection, create(path)?.into(), lifetime)
+        .with_context(|| format!("cannot capture to {path:?}"))
 }
 
 pub fn follow(place: &Place, path: Option<&Path>, count: Option<usize>) -> Result<()> {
@@ -40,7 +42,11 @@ pub fn follow(place: &Place, path: Option<&Path>, count: Option<usize>) -> Resul
     start(&connection, sink.into(), Lifetime::ThisProcess)?;
     let mut reader = PcapReader::new(pipe)?;
     let header = reader.header();
-    out.write_all(&PcapWriter::with_header(Vec::new(), header)?.into_writer())?;
+    let mut write = |bytes: &[u8]| {
+        out.write_all(bytes)
+            .with_context(|| format!("cannot capture to {:?}", path.unwrap_or(Path::new("-"))))
+    };
+    write(&PcapWriter::with_header(Vec::new(), header)?.into_writer())?;
     for _ in 0..count.unwrap_or(usize::MAX) {
         let packet = match reader.next_packet() {
             // The fabric has ended, perhaps in the middle of a record.
@@ -54,7 +60,7 @@ pub fn follow(place: &Place, path: Option<&Path>, count: Option<usize>) -> Resul
             header.ts_resolution,
             header.snaplen,
         )?;
-        out.write_all(&record)?;
+        write(&record)?;
     }
     Ok(())
 }
