@@ -60,8 +60,11 @@ fn act(action: Action, out: &mut impl Write) -> Result<ExitCode> {
             );
         }
         Action::Up { fabric, shape, capture, path } => {
-            let (_, connection) = layout::join(&fabric.place(), Lifetime::UntilDown, &shape, path)?;
+            // The fabric is to stay only once the capture has started.
+            let (_, connection) =
+                layout::join(&fabric.place(), Lifetime::ThisProcess, &shape, path)?;
             capture::start_in(&connection, capture.as_deref(), Lifetime::UntilDown)?;
+            connection.call(&softib_device::protocol::Hold { until_shutdown: true })?;
         }
         Action::Capture { fabric, count, file } => {
             capture::follow(&fabric.place(), file.as_deref(), count)?
