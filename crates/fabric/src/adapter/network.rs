@@ -7,7 +7,7 @@ use softib_device::Result;
 use softib_device::protocol::Handle;
 use softib_wire::mad::{self, class};
 use softib_wire::roce::{Envelope, ecn, notification};
-use softib_wire::{GlobalRoute, Opcode, Packet, Pkey, Qpn, Route, Service};
+use softib_wire::{GlobalRoute, Opcode, Operation, Packet, Pkey, Qpn, Route, Service};
 
 use super::Adapters;
 use crate::management::Arrival;
@@ -125,6 +125,10 @@ impl Adapters {
                 .filter(|global| global.traffic_class & ecn::CONGESTED == ecn::CONGESTED)
             {
                 self.notify_of_congestion(target, global, now);
+                // What a read brings is paced by this end's window, not by the peer's.
+                if packet.headers.opcode.operation() == Operation::ReadResponse {
+                    self.queue_pair_mut(target).transport.slow_down();
+                }
             }
         }
     }
