@@ -94,9 +94,15 @@ impl Completion {
     ) -> Self {
         self.flags.set(CompletionFlags::IMMEDIATE, immediate.is_some());
         self.flags.set(CompletionFlags::SOLICITED, solicited);
+        // On RoCE, ConnectX gives the kind of packet in place of a service level: 8 for UDP, plus 2
+        // for IPv4 or 1 for IPv6. UCX reads a datagram's global header by that.
+        let service_level = match &route.global {
+            Some(global) if global.over_udp => 9 + u8::from(global.source.ip().is_ipv4()),
+            _ => route.service_level,
+        };
         Self {
             immediate: immediate.unwrap_or(0),
-            service_level: route.service_level,
+            service_level,
             source_lid: route.source,
             path_bits: route.path_bits,
             source,
