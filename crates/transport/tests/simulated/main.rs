@@ -1,5 +1,6 @@
 //! Two queue pairs joined by a simulated link, under virtual time.
 
+mod congestion;
 mod errors;
 mod link;
 mod lossy;
