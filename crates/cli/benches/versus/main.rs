@@ -3,6 +3,7 @@
 //! `docs/performance.md` has the method and the figures.
 
 mod management;
+mod roce;
 mod transfers;
 
 use std::process::{Command, Stdio};
@@ -52,5 +53,6 @@ fn main() -> Result<()> {
         Ok((ours, milliseconds(Command::new("env").arg("true"))?))
     })?;
     management::run()?;
+    roce::run()?;
     transfers::run()
 }

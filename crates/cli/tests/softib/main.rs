@@ -7,5 +7,6 @@ mod commands;
 mod libraries;
 mod management;
 mod misbehaviour;
+mod roce;
 mod support;
 mod survival;

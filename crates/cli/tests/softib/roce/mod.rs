@@ -1,0 +1,9 @@
+//! RoCEv2 between network namespaces, and captures.
+
+mod captures;
+mod hosts;
+mod interfaces;
+mod mock;
+mod mutations;
+mod strangers;
+mod traffic;
