@@ -141,6 +141,14 @@ pub fn connection_request(id: u32, port: u16, gids: [&str; 2], named: [&str; 2])
     mad
 }
 
+/// In the transaction ids of [`Mock::catch_up`], whose questions may be answered more than once.
+const MARK: u32 = 0x5eed_5eed;
+
+fn question_answered(packet: &[u8]) -> Option<u32> {
+    let mad: &Mad = Packet::parse(packet).ok()?.payload.try_into().ok()?;
+    (header::AGENT.get(mad) as u32 == MARK).then(|| header::TRANSACTION.get(mad) as u32)
+}
+
 pub struct Mock {
     pub socket: UdpSocket,
     envelope: Envelope,
@@ -188,7 +196,7 @@ send_fds(socket(fileno=0), [b'.'], [made.fileno()])";
     pub fn receive(&self) -> Vec<u8> {
         let mut packet = None;
         eventually("a packet comes", || {
-            packet = self.try_receive();
+            packet = self.try_receive().filter(|packet| question_answered(packet).is_none());
             packet.is_some()
         });
         packet.unwrap()
@@ -197,7 +205,6 @@ send_fds(socket(fileno=0), [b'.'], [made.fileno()])";
     /// Returns once the daemon has dealt with all that was sent, with what came meanwhile. It asks
     /// to end a connection that does not exist, which is always granted.
     pub fn catch_up(&mut self) -> Vec<Vec<u8>> {
-        const MARK: u32 = 0x5eed_5eed;
         let (mut question, mut others) = (cm_message(cm::disconnect::ID), Vec::new());
         self.last_question += 1;
         header::AGENT.set(&mut question, MARK);
@@ -205,11 +212,10 @@ send_fds(socket(fileno=0), [b'.'], [made.fileno()])";
         eventually("the daemon answers", || {
             self.send(&management(&question));
             while let Some(packet) = self.try_receive() {
-                let mad = Packet::parse(&packet).map_or(&[][..], |packet| packet.payload);
-                if mad.len() != question.len() || !header::AGENT.is_equal(mad, &question) {
-                    others.push(packet);
-                } else if header::TRANSACTION.is_equal(mad, &question) {
-                    return true;
+                match question_answered(&packet) {
+                    None => others.push(packet),
+                    Some(number) if number == self.last_question => return true,
+                    Some(_) => {}
                 }
             }
             false

@@ -2,7 +2,7 @@
 
 use softib_wire::mad::cm::{self, reason, reject, request};
 use softib_wire::mad::{self, class, method};
-use softib_wire::roce::{self, ecn, notification};
+use softib_wire::roce::{self, notification};
 use softib_wire::*;
 
 use super::hosts::IPV4;
@@ -160,12 +160,4 @@ fn damaged_datagrams_are_counted_and_do_nothing() {
     }
     assert_eq!((mock.catch_up(), target.host.counters().receive_errors), (vec![], 3));
     assert_eq!(first_bytes(&target, &mock, 0), [PUBLIC; 8]);
-}
-
-#[test]
-fn a_marked_packet_is_answered_with_a_notification() {
-    let (target, mock) = Target::start();
-    rustix::net::sockopt::set_ip_tos(&mock.socket, ecn::CONGESTED).unwrap();
-    mock.send(&encoded(target.request(FIRST_UC, Operation::Write, OPEN), &[1; 8]));
-    assert_eq!(notification::parse(&mock.receive()), Some(Qpn::new(0x100 + FIRST_UC as u32)));
 }

@@ -4,8 +4,11 @@ use std::process::Command;
 
 use rustix::net::sockopt;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use softib_wire::roce::{ecn, notification};
+use softib_wire::{Operation, Pkey, Qpn};
 
 use super::hosts::*;
+use super::mock::{FIRST_UC, OPEN, Target, encoded};
 use crate::support::{Running, SOFTIB, eventually, process_figure, stdout};
 
 /// Applies a rule to RoCE packets as they come in.
@@ -80,25 +83,34 @@ fn a_stream_survives_ten_percent_of_loss() {
     check_loss(IPV4, 10, "short_stream");
 }
 
+fn check_marks_of_a_mock() {
+    let (target, mut mock) = Target::start();
+    sockopt::set_ip_tos(&mock.socket, ecn::CONGESTED).unwrap();
+    mock.send(&encoded(target.request(FIRST_UC, Operation::Write, OPEN), &[1; 8]));
+    assert_eq!(notification::parse(&mock.receive()), Some(Qpn::new(0x100 + FIRST_UC as u32)));
+    mock.send(&notification::encode(Pkey::DEFAULT, target.queue_pairs[0]));
+    mock.catch_up();
+    let counters = target.host.counters();
+    assert_eq!((counters.congestion_marks, counters.congestion_notifications), (1, 1));
+}
+
+fn check_marks_of_a_filter(addresses: [&'static str; 2], rule: &str) {
+    let hosts @ [a, b] = &pair(addresses);
+    filter(b, rule);
+    run_cases(hosts.each_ref(), &["short_stream"]);
+    let (marks, heard) = (b.counters().congestion_marks, a.counters().congestion_notifications);
+    assert!(0 < heard && heard <= marks, "{rule}: {heard} notifications for {marks} marks");
+    assert_eq!(a.counters().congestion_marks, 0);
+}
+
 #[test]
 fn congestion_marks_lead_to_notifications() {
-    // Some kernels let a rule change only the whole first word of IPv6.
-    for (addresses, rule) in
-        [(IPV4, "ip ecn ect0 ip ecn set ce"), (IPV6, "ip6 ecn ect0 @nh,0,32 set 0x60300000")]
-    {
-        let hosts @ [a, b] = &pair(addresses);
-        if is_root() {
-            filter(b, rule);
-        } else {
-            // Only root may have nftables change a packet, but a real queue marks them for anyone.
-            a.sh("tc qdisc add dev wire root handle 1: tbf rate 100mbit burst 10k limit 1m
-                  tc qdisc add dev wire parent 1: red limit 1m min 2000 max 6000 avpkt 1000 \
-                     burst 3 bandwidth 100mbit probability 0.5 ecn");
-        }
-        run_cases(hosts.each_ref(), &["short_stream"]);
-        let (marks, heard) = (b.counters().congestion_marks, a.counters().congestion_notifications);
-        assert!(0 < heard && heard <= marks, "{rule}: {heard} notifications for {marks} marks");
-        assert_eq!(a.counters().congestion_marks, 0);
+    check_marks_of_a_mock();
+    // In a user namespace, nftables may not change a packet.
+    if is_root() {
+        check_marks_of_a_filter(IPV4, "ip ecn ect0 ip ecn set ce");
+        // Some kernels let a rule change only the whole first word of IPv6.
+        check_marks_of_a_filter(IPV6, "ip6 ecn ect0 @nh,0,32 set 0x60300000");
     }
 }
 
