@@ -1,6 +1,6 @@
 //! Ports on Ethernet, which have IP addresses for GIDs and no LID, and the GID tables of all ports.
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 use softib_device::protocol::PortState;
 use softib_device::shared::PortEvent;
 use softib_wire::mad::sm::capability;
@@ -36,8 +36,9 @@ impl Port {
         self.attachment.as_deref()
     }
 
+    /// Entries that are not in use are zero. On InfiniBand, that is all but the first.
     pub fn gids(&self) -> SmallVec<[Gid; GID_TABLE_LEN]> {
-        self.attachment().map_or(smallvec![self.gid()], |attachment| attachment.gids.into())
+        (0..GID_TABLE_LEN as u8).map(|index| self.gid_at(index).unwrap_or_default()).collect()
     }
 
     pub fn gid_at(&self, index: u8) -> Option<Gid> {
