@@ -9,6 +9,8 @@ use super::messages::{self, IN_PROPOSAL, Thread, message};
 use super::receive::Place;
 use super::{Connection, Error, Happening, Id, Manager, Path, State, Way};
 
+const REMEMBERED_PROPOSALS: usize = 8;
+
 fn reply(thread: Thread, status: u8, details: &[u8], data: &[u8]) -> Result<Mad, Error> {
     use alternate_reply::*;
     message(
@@ -21,11 +23,18 @@ fn reply(thread: Thread, status: u8, details: &[u8], data: &[u8]) -> Result<Mad,
 
 impl Connection {
     pub(super) fn proposal_to_answer(&self) -> Option<Thread> {
-        let is_theirs =
-            self.state == State::Established && self.proposed.is_some() && self.awaited.is_none();
-        self.last_proposal
-            .filter(|_| is_theirs)
+        self.open_proposal
+            .filter(|_| self.state == State::Established)
             .map(|transaction| Thread { transaction, ..self.thread() })
+    }
+
+    /// A copy of a proposal may come after later ones, and must get the answer that the first got.
+    pub(super) fn record_proposal(&mut self, transaction: u64, answer: Option<Mad>) {
+        self.proposals.retain(|(other, _)| *other != transaction);
+        if self.proposals.len() == REMEMBERED_PROPOSALS {
+            self.proposals.remove(0);
+        }
+        self.proposals.push((transaction, answer));
     }
 }
 
@@ -62,18 +71,16 @@ impl Manager {
         data: &[u8],
     ) -> Result<(), Error> {
         let connection = self.get(id);
-        let answer = reply(
-            connection.proposal_to_answer().ok_or(Error::State(connection.state))?,
-            status,
-            details,
-            data,
-        )?;
+        let thread = connection.proposal_to_answer().ok_or(Error::State(connection.state))?;
+        let answer = reply(thread, status, details, data)?;
+        connection.open_proposal = None;
+        connection.record_proposal(thread.transaction, Some(answer));
         connection.alternate = connection
             .proposed
             .take()
             .filter(|_| status == alternate_status::LOADED)
             .or(connection.alternate);
-        self.answer(id, answer);
+        self.send(id, answer);
         Ok(())
     }
 
@@ -88,11 +95,10 @@ impl Manager {
 
     pub(super) fn receive_proposal(&mut self, way: Way, mad: &Mad, place: Place<'_>) {
         let thread = Thread::of(mad);
-        let refuse = |this: &mut Self, status| {
-            this.packets.extend(reply(thread, status, &[], &[]).map(|mad| (way, mad)))
-        };
+        let refusal = |status| reply(thread, status, &[], &[]).ok();
         let Some(id) = self.addressee(way, mad) else {
-            return refuse(self, alternate_status::UNKNOWN_CONNECTION);
+            let answer = refusal(alternate_status::UNKNOWN_CONNECTION);
+            return self.packets.extend(answer.map(|mad| (way, mad)));
         };
         // It shows that the peer is connected, even if the message that said so was lost.
         _ = self.notice_traffic(id);
@@ -100,21 +106,23 @@ impl Manager {
         if connection.state != State::Established {
             return;
         }
-        if connection.last_proposal == Some(thread.transaction) {
-            return self.repeat_answer(id);
+        if let Some(&(_, answer)) =
+            connection.proposals.iter().find(|(known, _)| *known == thread.transaction)
+        {
+            return self.packets.extend(answer.map(|mad| (way, mad)));
         }
-        if connection.proposed.is_some() {
-            return refuse(self, alternate_status::REJECTED);
+        let Path { pkey, mtu, .. } = connection.path;
+        let path = place(messages::decode_path(alternate::PATH.bytes(mad), IN_PROPOSAL, pkey, mtu));
+        let answer = match (connection.proposed, path) {
+            (Some(_), _) => refusal(alternate_status::REJECTED),
+            (_, None) => refusal(alternate_status::GID),
+            _ => None,
+        };
+        connection.record_proposal(thread.transaction, answer);
+        if let Some(answer) = answer {
+            return self.packets.push_back((way, answer));
         }
-        let path = messages::decode_path(
-            alternate::PATH.bytes(mad),
-            IN_PROPOSAL,
-            connection.path.pkey,
-            connection.path.mtu,
-        );
-        let Some(path) = place(path) else { return refuse(self, alternate_status::GID) };
-        (connection.proposed, connection.last_proposal, connection.answer) =
-            (Some(path), Some(thread.transaction), None);
+        (connection.proposed, connection.open_proposal) = (path, Some(thread.transaction));
         self.tell(id, Happening::AlternateProposed, alternate::DATA.bytes(mad), &[]);
     }
 

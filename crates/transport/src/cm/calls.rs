@@ -147,10 +147,13 @@ impl Manager {
         };
         let values =
             [(cm::delay::SUBJECT, subject.into()), (cm::delay::TIMEOUT, timeout.min(31).into())];
-        connection.answer =
-            Some(Box::new(message(cm::delay::ID, thread, &values, &[(cm::delay::DATA, data)])?));
+        let plea = message(cm::delay::ID, thread, &values, &[(cm::delay::DATA, data)])?;
+        match subject {
+            subject::OTHER => connection.record_proposal(thread.transaction, Some(plea)),
+            _ => connection.answer = Some(Box::new(plea)),
+        }
         if at_once {
-            self.repeat_answer(id);
+            self.send(id, plea);
         }
         Ok(())
     }

@@ -45,8 +45,10 @@ pub struct Connection {
     pub(super) answer: Option<Box<Mad>>,
     /// The peer's request while it waits for an answer, for handing it off.
     pub(super) request: Option<Box<Mad>>,
-    /// The transaction of the peer's latest proposal.
-    pub(super) last_proposal: Option<u64>,
+    /// The transaction of the peer's proposal that waits for an answer.
+    pub(super) open_proposal: Option<u64>,
+    /// The transactions of its latest ones, each with what is said if it comes again.
+    pub(super) proposals: Vec<(u64, Option<Mad>)>,
     pub(super) is_peer: bool,
     pub(super) is_released: bool,
     /// A reply has been sent or received, so queue pairs may have sent packets.
@@ -79,7 +81,8 @@ impl Connection {
             awaited: None,
             answer: None,
             request: None,
-            last_proposal: None,
+            open_proposal: None,
+            proposals: Vec::new(),
             is_peer: false,
             is_released: false,
             may_have_carried: false,
