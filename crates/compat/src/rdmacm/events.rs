@@ -118,13 +118,16 @@ fn react(id: &Id, event: &CmEvent) -> Result<Kind> {
     Ok(event.kind)
 }
 
-fn present(Received { event, mut data, new_id, .. }: Received) -> Result<Object<Event>> {
-    let listen_id = ids::by_handle(event.listener.0);
+/// `channel` is where it was taken from. A listener that is being moved there may not show that yet.
+fn present(
+    channel: Object<Channel>,
+    Received { event, mut data, new_id, .. }: Received,
+) -> Result<Object<Event>> {
+    let listen_id = ids::claim(event.listener.0);
     let object = match new_id {
         Some(inner) => {
             let listener @ Id { c, space, .. } = listen_id.get()?;
-            let new =
-                ids::wrap(inner, c.channel.get(), c.context.get(), *space, event.terms.service)?;
+            let new = ids::wrap(inner, channel, c.context.get(), *space, event.terms.service)?;
             if lock(&listener.state).is_synchronous
                 && let Err(error) = new.get()?.migrate(Object::NULL)
             {
@@ -133,7 +136,7 @@ fn present(Received { event, mut data, new_id, .. }: Received) -> Result<Object<
             }
             new
         }
-        None => ids::by_handle(event.id.0),
+        None => ids::claim(event.id.0),
     };
     let id = object.get()?;
     let (kind, status) = match (react(id, &event), event.kind) {
@@ -170,7 +173,7 @@ fn present(Received { event, mut data, new_id, .. }: Received) -> Result<Object<
 
 /// With the daemon gone, each id on the channel hears once that its device is.
 fn farewell(channel: u64) -> Option<Result<Object<Event>>> {
-    let id = ids::find(|id| {
+    let id = ids::claim_first(|id| {
         id.c.channel.get().token() == channel
             && !std::mem::replace(&mut lock(&id.state).is_removed, true)
     })?;
@@ -182,7 +185,7 @@ fn farewell(channel: u64) -> Option<Result<Object<Event>>> {
         status: 0,
         param,
     };
-    Some(Object::create(|_| Ok(Event { c, counted: Default::default(), _data: Vec::new() })))
+    Some(Object::create(|_| Ok(Event { c, counted: id.into(), _data: Vec::new() })))
 }
 
 fn next(descriptor: c_int) -> Result<Option<Object<Event>>> {
@@ -193,7 +196,7 @@ fn next(descriptor: c_int) -> Result<Option<Object<Event>>> {
     let (channel, token) = &*lock(&channel);
     match channel.next_event() {
         Err(error) if error.errno == Errno::IO => farewell(*token).unwrap_or(Err(error)).map(Some),
-        received => received?.map(present).transpose(),
+        received => received?.map(|taken| present(Object::from_token(*token), taken)).transpose(),
     }
 }
 

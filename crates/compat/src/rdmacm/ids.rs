@@ -1,8 +1,10 @@
 //! Ids: making, moving and destroying them, and giving them addresses.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use softib_provider::cm::{
@@ -29,6 +31,8 @@ pub struct Id {
     pub c: rdma_cm_id,
     pub inner: Arc<dyn CmId>,
     pub space: PortSpace,
+    /// The events that the library has claimed it for. It is freed only once as many are acknowledged.
+    claims: AtomicU32,
     pub acknowledged: Acknowledgements,
     path: Cell<ibv_sa_path_rec>,
     pub state: Mutex<IdState>,
@@ -52,17 +56,23 @@ pub struct IdState {
 /// The tokens of all ids, by handle.
 static IDS: Mutex<BTreeMap<u32, u64>> = Mutex::new(BTreeMap::new());
 
-/// Null if it is not one of this process's.
-pub fn by_handle(handle: u32) -> Object<Id> {
-    Object::from_token(lock(&IDS).get(&handle).copied().unwrap_or(0))
+/// Call with the lock of [`IDS`] held.
+fn claimed(id: Object<Id>) -> Object<Id> {
+    id.optional().map(|id| id.claims.fetch_add(1, Relaxed));
+    id
 }
 
-/// The first id for which `pick` is true. None can be freed meanwhile.
-pub fn find(mut pick: impl FnMut(&Id) -> bool) -> Option<Object<Id>> {
-    lock(&IDS)
-        .values()
-        .map(|&token| Object::from_token(token))
-        .find(|id| id.optional().is_some_and(&mut pick))
+/// Claims an id for an event. Null if it is not one of this process's.
+pub fn claim(handle: u32) -> Object<Id> {
+    let ids = lock(&IDS);
+    claimed(Object::from_token(ids.get(&handle).copied().unwrap_or(0)))
+}
+
+/// Claims the first id for which `pick` is true.
+pub fn claim_first(mut pick: impl FnMut(&Id) -> bool) -> Option<Object<Id>> {
+    let ids = lock(&IDS);
+    let mut all = ids.values().map(|&token| Object::from_token(token));
+    all.find(|id| id.optional().is_some_and(&mut pick)).map(claimed)
 }
 
 pub fn port_space(value: c_int) -> Result<PortSpace> {
@@ -99,6 +109,7 @@ pub fn wrap(
             c,
             inner,
             space,
+            claims: AtomicU32::new(0),
             acknowledged: Default::default(),
             path: Cell::default(),
             state: Mutex::default(),
@@ -253,10 +264,19 @@ impl Id {
 }
 
 pub fn destroy(id: Object<Id>) -> Result<Value> {
+    let token = id.token();
     id.destroy(|id| {
         id.drop_event();
+        // The daemon's count includes events that are still on their way to a thread.
         id.await_acknowledgements(id.inner.destroy()?);
-        lock(&IDS).remove(&id.inner.handle());
+        // A later daemon may have given the handle to another id.
+        if let Entry::Occupied(entry) = lock(&IDS).entry(id.inner.handle())
+            && *entry.get() == token
+        {
+            entry.remove();
+        }
+        // A daemon that has ended gives no count.
+        id.await_acknowledgements(id.claims.load(Relaxed));
         let is_synchronous = lock(&id.state).is_synchronous;
         is_synchronous.then(|| rdma_destroy_event_channel(id.c.channel.get()));
         Ok(())
