@@ -9,10 +9,11 @@ use softib_wire::Qpn;
 use softib_wire::mad::cm::reason;
 
 use super::abi::rdma_conn_param;
-use super::events::{rdma_ack_cm_event, take_settled};
+use super::events::{Channel, Event, rdma_ack_cm_event, take_settled};
 use super::ids::{self, Id};
 use super::queue_pairs;
-use crate::entry::{List, Object, Out, Value, given};
+use crate::entry::{List, Object, Out, Value, fail};
+use crate::waiting::attempt;
 
 /// As a depth: as many as can be had.
 const MOST: u8 = 0xff;
@@ -104,25 +105,49 @@ entry! {
         id.show_state(State::Error);
         id.finish()
     }
+}
 
-    control fn rdma_get_request(listener: Object<Id>, into: Out<Object<Id>>) -> Value {
-        let (listener, into) = (listener.get()?, given(into)?);
-        if !lock(&listener.state).is_synchronous {
-            return Err(Error::invalid("the id is not synchronous"));
+/// Returns the channel on which a synchronous listener's requests arrive.
+fn ready_for_request(listener: &Id) -> Result<Object<Channel>> {
+    if !lock(&listener.state).is_synchronous {
+        return Err(Error::invalid("the id is not synchronous"));
+    }
+    listener.drop_event();
+    Ok(listener.c.channel.get())
+}
+
+/// The new id, which keeps the event.
+fn id_of_request(listener: &Id, event: Object<Event>) -> Result<Object<Id>> {
+    let (new, kind) = (event.get()?.c.id, event.get()?.c.event);
+    if kind != CmEventKind::Request as u32 {
+        listener.c.event.set(event);
+        event.get()?.outcome()?;
+        return Err(Error::invalid("the event is not a request"));
+    }
+    let template = lock(&listener.state).template;
+    if let Some(mut setup) = template
+        && let Err(error) = queue_pairs::create(new, listener.c.pd.get(), &mut setup)
+    {
+        rdma_ack_cm_event(event);
+        return ids::destroy(new).and(Err(error));
+    }
+    new.get()?.c.event.set(event);
+    Ok(new)
+}
+
+/// Servers cancel the thread that waits here, so it holds nothing that needs dropping.
+#[unsafe(export_name = "softib_rdma_get_request")]
+extern "C-unwind" fn rdma_get_request(listener: Object<Id>, into: Out<Object<Id>>) -> Value {
+    let Some(into) = into else { return fail(Errno::INVAL) };
+    let take = || {
+        let event = take_settled(attempt(|| ready_for_request(listener.get()?))?)?;
+        attempt(|| id_of_request(listener.get()?, event))
+    };
+    match take() {
+        Ok(new) => {
+            into.write(new);
+            Value(0)
         }
-        listener.drop_event();
-        let event = take_settled(listener.c.channel.get())?;
-        let (new, is_request) = (event.get()?.c.id, event.get()?.c.event == CmEventKind::Request as u32);
-        if !is_request {
-            listener.c.event.set(event);
-            return event.get()?.outcome().and(Err(Error::new(Errno::INVAL, "the event is not a request")));
-        }
-        let template = lock(&listener.state).template;
-        if let Some(Err(error)) = template.map(|mut setup| queue_pairs::create(new, listener.c.pd.get(), &mut setup)) {
-            rdma_ack_cm_event(event);
-            return ids::destroy(new).and(Err(error));
-        }
-        into.write(new).get()?.c.event.set(event);
-        Ok(Value(0))
+        Err(errno) => fail(errno),
     }
 }

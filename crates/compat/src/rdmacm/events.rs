@@ -201,11 +201,13 @@ fn next(descriptor: c_int) -> Result<Option<Object<Event>>> {
 }
 
 /// Waits for the next event of a synchronous id. Nothing has to wait for its acknowledgement.
-pub fn take_settled(channel: Object<Channel>) -> Result<Object<Event>> {
-    let descriptor = channel.get()?.c.fd;
-    let event =
-        wait_for(descriptor, || next(descriptor)).map_err(Error::during("wait for an event"))?;
-    event.get().map(Event::settle).map(|()| event)
+///
+/// The thread may be cancelled here, unless its caller has put that off.
+pub fn take_settled(channel: Object<Channel>) -> Result<Object<Event>, Errno> {
+    let descriptor = channel.optional().ok_or(Errno::INVAL)?.c.fd;
+    let event = wait_for(descriptor, || next(descriptor))?;
+    event.optional().map(Event::settle);
+    Ok(event)
 }
 
 #[unsafe(export_name = "softib_rdma_get_cm_event")]

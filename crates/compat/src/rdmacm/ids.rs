@@ -198,7 +198,8 @@ impl Id {
     pub fn finish(&self) -> Result<Value> {
         if lock(&self.state).is_synchronous {
             self.drop_event();
-            self.c.event.set(events::take_settled(self.c.channel.get())?);
+            let event = events::take_settled(self.c.channel.get());
+            self.c.event.set(event.map_err(Error::during("wait for an event"))?);
             self.c.event.get().get()?.outcome()?;
         }
         Ok(Value(0))
