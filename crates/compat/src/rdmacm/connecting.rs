@@ -28,7 +28,10 @@ fn read(id: &Id, parameters: Option<&rdma_conn_param>, most: [u8; 2]) -> Result<
     }
     let [responder_depth, initiator_depth] = [0, 1]
         .map(|index| if asked[index] == MOST { most[index].min(limit) } else { asked[index] });
+    // The fabric does not know a datagram queue pair that the program has put into the id.
+    let own = id.c.qp.get().optional().map(|queue_pair| queue_pair.inner.number());
     let terms = Terms {
+        queue_pair: own.or(parameters.map(|given| Qpn::new(given.qp_num))).unwrap_or_default(),
         responder_depth,
         initiator_depth,
         retry_count: 7,
@@ -38,7 +41,6 @@ fn read(id: &Id, parameters: Option<&rdma_conn_param>, most: [u8; 2]) -> Result<
     id.adopt_queue_pair()?;
     let Some(given) = parameters else { return Ok((terms, Vec::new())) };
     let terms = Terms {
-        queue_pair: Qpn::new(given.qp_num),
         retry_count: given.retry_count,
         rnr_retry: given.rnr_retry_count,
         flow_control: given.flow_control != 0,

@@ -254,7 +254,11 @@ impl Id {
     pub fn resolve_address(&self, source: RawAddress, destination: RawAddress) -> Result<Value> {
         let destination =
             Some(destination.read(self.space)?).filter(|address| address.family != Family::None);
-        self.inner.resolve_address(source.read(self.space)?, given(destination)?)?;
+        let (source, destination) = (source.read(self.space)?, given(destination)?);
+        // Before the call, since another thread may take its event and show the outcome.
+        let old = self.c.destination.replace(destination.into());
+        let started = self.inner.resolve_address(source, destination);
+        started.inspect_err(|_| self.c.destination.set(old))?;
         self.finish()
     }
 

@@ -119,7 +119,7 @@ fn create_with(
 pub fn create(id: Object<Id>, domain: Object<Domain>, setup: &mut ibv_qp_init_attr) -> Result<()> {
     create_with(id, domain, &{ *setup }, |domain, mut completed| {
         let made = ibv_create_qp(domain, Some(&mut completed));
-        setup.cap = completed.cap;
+        *setup = completed;
         made
     })
 }
