@@ -80,6 +80,8 @@ pub trait CmId: Send + Sync {
     fn hand_off(&self, service_id: u64) -> Result<()>;
     /// Takes a packet on the queue pair for the peer's last message.
     fn notice_traffic(&self) -> Result<()>;
+    /// For a queue pair that it does not manage, which has moved to its alternate path.
+    fn notice_migration(&self) -> Result<()>;
     /// Asks to, or agrees to. The queue pair enters the Error state.
     fn disconnect(&self, data: &[u8]) -> Result<()>;
 

@@ -94,8 +94,7 @@ entry! {
         const MIGRATED: c_int = 6;
         match event {
             ESTABLISHED => id.get()?.inner.notice_traffic()?,
-            // The fabric has seen that for itself.
-            MIGRATED => {}
+            MIGRATED => id.get()?.inner.notice_migration()?,
             _ => return Err(Error::invalid("that event is no concern of the connection manager")),
         }
         Ok(Value(0))

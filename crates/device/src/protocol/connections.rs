@@ -42,6 +42,7 @@ commands! {
     89 Join -> ();
     90 Leave -> ();
     91 PostCmEvent -> ();
+    92 NoticeMigration -> ();
 }
 
 /// The values are those of `enum rdma_port_space`. With a port below it, one is a service id.
@@ -234,6 +235,7 @@ records! {
     struct HandOff { service_id: u64, id: Handle, padding: u32 }
     struct Disconnect { id: Handle }
     struct NoticeTraffic { id: Handle }
+    struct NoticeMigration { id: Handle }
 
     struct ProposeAlternate { id: Handle, record: [u8; 64] }
     struct AnswerAlternate { id: Handle, status: u8, details_len: u8, padding: u16 }

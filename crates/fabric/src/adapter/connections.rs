@@ -231,6 +231,16 @@ impl Adapters {
                     error => refusal(error),
                 })
             }),
+            NoticeMigration::CODE => {
+                let NoticeMigration { id } = decode(request)?;
+                // The fabric has followed a queue pair that it manages, which may be armed anew by now.
+                let is_news = self.connections.queue_pair(id)?.is_none();
+                let (manager, connection) = self.connections.connection(id)?;
+                if is_news {
+                    manager.migrated(connection);
+                }
+                Ok(())
+            }
             ProposeAlternate::CODE => {
                 let ProposeAlternate { id, record } = decode(request)?;
                 self.with_connections(|connections, network| {

@@ -216,6 +216,10 @@ impl CmId for SoftCmId {
         self.line.call(&NoticeTraffic { id: self.id })
     }
 
+    fn notice_migration(&self) -> Result<()> {
+        self.line.call(&NoticeMigration { id: self.id })
+    }
+
     fn disconnect(&self, data: &[u8]) -> Result<()> {
         self.line.tell(&Disconnect { id: self.id }, data)
     }
