@@ -11,7 +11,7 @@ use softib_device::{Errno, Error, Result};
 
 use super::{Connections, Network, Phase, Sight};
 
-/// For one id. Only the program's own events and a peer's delays and proposals can come near it.
+/// For one id, of the events that can come without end: the program's own, and a peer's delays.
 const MAX_WAITING: usize = 1 << 12;
 
 pub struct Channel {
@@ -80,9 +80,8 @@ impl Connections {
 
     pub(super) fn post(&mut self, event: CmEvent, data: Vec<u8>) {
         let Some(id) = self.ids.get_mut(&event.id) else { return };
-        if let Some(channel) =
-            self.channels.get_mut(&id.channel).filter(|_| id.events.len() < MAX_WAITING)
-        {
+        let has_room = event.kind != CmEventKind::Delayed || id.events.len() < MAX_WAITING;
+        if let Some(channel) = self.channels.get_mut(&id.channel).filter(|_| has_room) {
             channel.last_place += 1;
             channel.events.insert(channel.last_place, (event, data));
             id.events.push(channel.last_place);
@@ -105,7 +104,7 @@ impl Connections {
         &mut self,
         PostCmEvent { argument, id, status, kind, .. }: PostCmEvent,
     ) -> Result<()> {
-        if self.id(id)?.events.len() == MAX_WAITING {
+        if self.id(id)?.events.len() >= MAX_WAITING {
             return Err(Error::new(
                 Errno::NOMEM,
                 format!("the id has {MAX_WAITING} events waiting already"),
