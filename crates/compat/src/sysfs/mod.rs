@@ -9,11 +9,11 @@ use std::cell::Cell;
 use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softib_provider::Errno;
+use softib_provider::{Errno, Result};
 
 use crate::entry::fail;
 use crate::waiting::attempt;
@@ -24,6 +24,29 @@ type Buffer = MaybeUninit<[u8; libc::PATH_MAX as usize]>;
 
 /// Every one of the calls takes at most six integers or pointers, and returns one.
 type Call = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize) -> isize;
+
+/// A call's name with a terminator, and the definition that ours hides.
+struct Hidden(&'static str, AtomicPtr<c_void>);
+
+impl Hidden {
+    fn get(&self) -> Option<Call> {
+        if self.1.load(Relaxed).is_null() {
+            let name = CStr::from_bytes_with_nul(self.0.as_bytes()).unwrap_or_default();
+            self.1.store(keeping_errno(|| look_up(name)), Relaxed);
+        }
+        // SAFETY: it is null, or the C library's function of that name. See `Call`.
+        unsafe { std::mem::transmute::<*mut c_void, Option<Call>>(self.1.load(Relaxed)) }
+    }
+}
+
+fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: the location is this thread's `errno`.
+    let errno = unsafe { *libc::__errno_location() };
+    let outcome = work();
+    // SAFETY: as above.
+    unsafe { *libc::__errno_location() = errno };
+    outcome
+}
 
 /// The definition that ours hides. Some are only there in an old version, and `realpath` in two.
 fn look_up(name: &CStr) -> *mut c_void {
@@ -44,6 +67,29 @@ fn look_up(name: &CStr) -> *mut c_void {
     found.find(|function| !function.is_null()).unwrap_or_default()
 }
 
+/// The path without its `..`, if they lead out of the folder that has a stand-in.
+fn way_out(path: &Path) -> Option<PathBuf> {
+    let depth = if path.starts_with("/dev") { 3 } else { 4 };
+    let (mut walked, mut parts) = (PathBuf::new(), path.components());
+    while let Some(part) = parts.next() {
+        match part {
+            Component::ParentDir => _ = walked.pop(),
+            _ => walked.push(part),
+        }
+        if part == Component::ParentDir && walked.components().count() < depth {
+            return Some(walked.join(parts.as_path()));
+        }
+    }
+    None
+}
+
+fn destination(path: &Path) -> Result<Option<PathBuf>> {
+    match (tree::stand_in(path)?, way_out(path)) {
+        (Some(_), Some(outside)) => Ok(tree::stand_in(&outside)?.or(Some(outside))),
+        (stand_in, _) => Ok(stand_in),
+    }
+}
+
 /// Writes the stand-in for `path` into `into`. False if there is none, or no fabric.
 fn redirect(path: &CStr, into: &mut Buffer) -> bool {
     thread_local! {
@@ -52,16 +98,15 @@ fn redirect(path: &CStr, into: &mut Buffer) -> bool {
     if INSIDE.replace(true) {
         return false;
     }
-    let errno = Errno::from_io_error(&std::io::Error::last_os_error());
-    let written = attempt(|| {
-        let stand_in = tree::stand_in(Path::new(OsStr::from_bytes(path.to_bytes())))?;
+    let write = || {
+        let stand_in = destination(Path::new(OsStr::from_bytes(path.to_bytes())))?;
         let bytes = stand_in
             .as_ref()
             .map(|path| path.as_os_str().as_bytes())
             .filter(|bytes| bytes.len() < size_of::<Buffer>());
         Ok(bytes.map(|bytes| into.write([0; _])[..bytes.len()].copy_from_slice(bytes)).is_some())
-    });
-    errno.map(fail::<()>);
+    };
+    let written = keeping_errno(|| attempt(write));
     INSIDE.set(false);
     written == Ok(true)
 }
@@ -84,22 +129,14 @@ unsafe fn call_redirected(call: Call, mut arguments: [usize; 6], position: usize
 ///
 /// # Safety
 ///
-/// The arguments must be the program's own for the call `name`, with its path at `position`.
-unsafe fn forward(
-    name: &CStr,
-    next: &AtomicPtr<c_void>,
-    arguments: [usize; 6],
-    position: usize,
-) -> isize {
-    if next.load(Relaxed).is_null() {
-        next.store(look_up(name), Relaxed);
-    }
+/// The arguments must be the program's own for that call, with its path at `position`.
+unsafe fn forward(hidden: &Hidden, arguments: [usize; 6], position: usize) -> isize {
     let (path, [a, b, c, d, e, f]) = (arguments[position] as *const c_char, arguments);
     // SAFETY: see `Call`. The path is null or terminated, and the comparison stops at its end.
     unsafe {
         let is_ours =
             |prefix: &&CStr| libc::strncmp(path, prefix.as_ptr(), prefix.count_bytes()) == 0;
-        match std::mem::transmute::<*mut c_void, Option<Call>>(next.load(Relaxed)) {
+        match hidden.get() {
             Some(call) if !path.is_null() && PREFIXES.iter().any(is_ours) => {
                 call_redirected(call, arguments, position)
             }
@@ -111,16 +148,35 @@ unsafe fn forward(
 
 /// After the position of the path come the calls that have it there.
 macro_rules! interpose {
-    ($($position:literal: $($name:ident)*;)*) => {$($(
-        #[unsafe(export_name = concat!("softib_", stringify!($name)))]
-        unsafe extern "C-unwind" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> isize {
-            static NEXT: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
-            let name = CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()).unwrap_or_default();
-            // SAFETY: it is the program's own call.
-            unsafe { forward(name, &NEXT, [a, b, c, d, e, f], $position) }
+    ($($position:literal: $($name:ident)*;)*) => {
+        $($(
+            mod $name {
+                use super::*;
+
+                pub(super) static HIDDEN: Hidden =
+                    Hidden(concat!(stringify!($name), "\0"), AtomicPtr::new(std::ptr::null_mut()));
+            }
+
+            #[unsafe(export_name = concat!("softib_", stringify!($name)))]
+            unsafe extern "C-unwind" fn $name(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> isize {
+                // SAFETY: it is the program's own call.
+                unsafe { forward(&$name::HIDDEN, [a, b, c, d, e, f], $position) }
+            }
+        )*)*
+
+        /// Looking one up takes the loader's lock and clears `dlerror`, which a call in a signal
+        /// handler or after a failed `dlopen` must not do. So it is done when the library is loaded.
+        extern "C" fn look_up_all() {
+            $($($name::HIDDEN.get();)*)*
+            // SAFETY: it only forgets the failure to find a call that this C library lacks.
+            unsafe { libc::dlerror() };
         }
-    )*)*};
+    };
 }
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = look_up_all;
 
 interpose! {
     0: open open64 __open_2 __open64_2 fopen fopen64 opendir scandir scandir64 chdir access eaccess euidaccess
