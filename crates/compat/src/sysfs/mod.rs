@@ -180,7 +180,8 @@ static ON_LOAD: extern "C" fn() = look_up_all;
 
 interpose! {
     0: open open64 __open_2 __open64_2 fopen fopen64 opendir scandir scandir64 chdir access eaccess euidaccess
-        stat stat64 lstat lstat64 readlink realpath __realpath_chk getxattr lgetxattr;
+        stat stat64 lstat lstat64 readlink realpath __realpath_chk __readlink_chk
+        getxattr lgetxattr listxattr llistxattr;
     1: openat openat64 __openat_2 __openat64_2 faccessat fstatat fstatat64 statx readlinkat
         __xstat __xstat64 __lxstat __lxstat64;
     2: __fxstatat __fxstatat64;
