@@ -4,4 +4,5 @@ mod errors;
 mod link;
 mod lossy;
 mod memory_host;
+mod migration;
 mod rules;
