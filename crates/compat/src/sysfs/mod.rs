@@ -67,27 +67,18 @@ fn look_up(name: &CStr) -> *mut c_void {
     found.find(|function| !function.is_null()).unwrap_or_default()
 }
 
-/// The path without its `..`, if they lead out of the folder that has a stand-in.
-fn way_out(path: &Path) -> Option<PathBuf> {
-    let depth = if path.starts_with("/dev") { 3 } else { 4 };
-    let (mut walked, mut parts) = (PathBuf::new(), path.components());
-    while let Some(part) = parts.next() {
-        match part {
-            Component::ParentDir => _ = walked.pop(),
-            _ => walked.push(part),
-        }
-        if part == Component::ParentDir && walked.components().count() < depth {
-            return Some(walked.join(parts.as_path()));
-        }
-    }
-    None
-}
-
+/// Where to look instead. Two dots may lead to another stand-in, or out of them all.
 fn destination(path: &Path) -> Result<Option<PathBuf>> {
-    match (tree::stand_in(path)?, way_out(path)) {
-        (Some(_), Some(outside)) => Ok(tree::stand_in(&outside)?.or(Some(outside))),
-        (stand_in, _) => Ok(stand_in),
+    let mut parts = path.components();
+    let before: PathBuf = parts.by_ref().take_while(|part| *part != Component::ParentDir).collect();
+    if before == path {
+        return tree::stand_in(path);
     }
+    let (Some(_), Some(parent)) = (tree::stand_in(&before)?, before.parent()) else {
+        return Ok(None);
+    };
+    let shorter: PathBuf = parent.components().chain(parts).collect();
+    Ok(destination(&shorter)?.or(Some(shorter)))
 }
 
 /// Writes the stand-in for `path` into `into`. False if there is none, or no fabric.
