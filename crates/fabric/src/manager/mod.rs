@@ -29,6 +29,9 @@ const MAX_SWITCHES: usize = 8192;
 /// About a second, as 4.096 µs times two to this power. It is OpenSM's default too.
 const SUBNET_TIMEOUT: u8 = 18;
 
+/// OpenSM's default, among managers and for trusted queries. It ignores a master that shows another.
+const MANAGER_KEY: u64 = 1;
+
 pub struct Manager {
     directory: Directory,
     backbone: Backbone,
@@ -227,6 +230,11 @@ impl Manager {
         let (info, sender) =
             (self.info(subnet, home, now), self.directory.by_lid(envelope.peer.address.lid));
         match (mad::class_of(&mad), mad::method_of(&mad), sender) {
+            (class::ADMINISTRATION, ..)
+                if ![0, MANAGER_KEY].contains(&sa::packet::KEY.get(&mad)) =>
+            {
+                return;
+            }
             (class::ADMINISTRATION, _, Some(&requester)) => {
                 let view = View { directory: &self.directory, home, requester, manager_info: info };
                 mad = self.administrator.answer(subnet, &view, envelope.peer, mad, now);
@@ -240,6 +248,7 @@ impl Manager {
             }
             (class::SUBNET | class::DIRECTED, asked @ (method::GET | method::SET), _) => {
                 smp::DATA.fill(&mut mad, &info);
+                sm_info::KEY.within(smp::DATA).set(&mut mad, MANAGER_KEY);
                 mad::answer(
                     &mut mad,
                     if asked == method::GET { Ok(()) } else { Err(Refusal::Value) },
