@@ -130,7 +130,8 @@ impl Adapters {
 
     /// It is no error if the connection has ended already.
     fn disconnect(&mut self, caller: Handle, id: Handle, data: &[u8]) -> Result<Poll<()>> {
-        self.connections.connection(id)?;
+        let (manager, connection) = self.connections.connection(id)?;
+        manager.check_disconnect(connection, data).map_err(refusal)?;
         let failure = Transition {
             attributes: Attributes { state: State::Error, ..Attributes::default() },
             mask: AttributeMask::STATE,

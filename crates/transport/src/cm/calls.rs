@@ -172,6 +172,15 @@ impl Manager {
         Ok(())
     }
 
+    /// Says whether [`Manager::disconnect`] has room for `data`, for stopping a queue pair before it.
+    pub fn check_disconnect(&self, id: Id, data: &[u8]) -> Result<(), Error> {
+        let field = match self.connection(id).state {
+            State::DisconnectReceived => cm::disconnect_reply::DATA,
+            _ => cm::disconnect::DATA,
+        };
+        messages::check_room(field, data)
+    }
+
     /// Asks to disconnect, or agrees to if the peer has asked.
     pub fn disconnect(&mut self, id: Id, data: &[u8], now: Instant) -> Result<(), Error> {
         let transaction = self.random.draw().into();

@@ -28,6 +28,11 @@ impl Thread {
     }
 }
 
+pub fn check_room(field: Field, bytes: &[u8]) -> Result<(), Error> {
+    let (given, room) = (bytes.len(), field.range().len());
+    if given > room { Err(Error::TooLong { given, room }) } else { Ok(()) }
+}
+
 pub fn message(
     attribute: u16,
     thread: Thread,
@@ -41,9 +46,7 @@ pub fn message(
     cm::ids::REMOTE.set(&mut mad, thread.remote);
     values.iter().for_each(|&(field, value)| field.set(&mut mad, value));
     for &(field, bytes) in parts {
-        if bytes.len() > field.range().len() {
-            return Err(Error::TooLong { given: bytes.len(), room: field.range().len() });
-        }
+        check_room(field, bytes)?;
         field.fill(&mut mad, bytes);
     }
     Ok(mad)
