@@ -25,6 +25,8 @@ struct Inbox {
     replies: Vec<Message>,
     /// Absent while a thread is reading.
     buffer: Option<Vec<u8>>,
+    /// The threads that wait for that one. Waking none would cost a system call too.
+    waiting: usize,
 }
 
 impl Connection {
@@ -38,7 +40,8 @@ impl Connection {
                 }
                 _ => error,
             })?;
-        let inbox = Inbox { replies: Vec::new(), buffer: Some(vec![0; protocol::MAX_MESSAGE_LEN]) };
+        let buffer = Some(vec![0; protocol::MAX_MESSAGE_LEN]);
+        let inbox = Inbox { replies: Vec::new(), buffer, waiting: 0 };
         let connection = Self {
             socket,
             last_serial: AtomicU32::new(0),
@@ -69,14 +72,18 @@ impl Connection {
                 return inbox.replies.swap_remove(index).accepted();
             }
             let Some(mut buffer) = inbox.buffer.take() else {
+                inbox.waiting += 1;
                 inbox = self.delivered.wait(inbox).unwrap_or_else(PoisonError::into_inner);
+                inbox.waiting -= 1;
                 continue;
             };
             drop(inbox);
             let received = protocol::receive(&self.socket, &mut buffer);
             inbox = lock(&self.inbox);
             inbox.buffer = Some(buffer);
-            self.delivered.notify_all();
+            if inbox.waiting > 0 {
+                self.delivered.notify_all();
+            }
             inbox.replies.push(received.map_err(socket_failure)?);
         }
     }
