@@ -203,12 +203,7 @@ impl Daemon {
             return;
         };
         match protocol::receive(socket, &mut self.buffer) {
-            Ok(request) => {
-                if let Some(process) = self.clients[&id].process {
-                    self.adapters.catch_up_with(process);
-                }
-                self.start(Job::Command { client: id, request })
-            }
+            Ok(request) => self.start(Job::Command { client: id, request }),
             Err(Errno::AGAIN) => {}
             Err(_) => self.disconnect(id),
         }

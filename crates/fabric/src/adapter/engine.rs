@@ -52,6 +52,16 @@ impl Adapters {
         TURN - budget
     }
 
+    /// Gives a quiet queue pair one more turn before it is stopped. An adapter would have sent a
+    /// short request by then, and programs post and then destroy or disconnect without polling.
+    pub(super) fn send_last_requests(&mut self, handle: Handle) {
+        let queue_pair = self.queue_pair_mut(handle);
+        if queue_pair.transport.state() == State::ReadyToSend && queue_pair.sends.backlog() > 0 {
+            queue_pair.path.allowance = TURN;
+            self.send_requests(handle, Instant::now(), &mut { TURN });
+        }
+    }
+
     fn tend_receives(&mut self, handle: Handle) {
         let transport = &self.queue_pairs[&handle].transport;
         let failed = transport.state() == State::Error;

@@ -122,13 +122,6 @@ impl Adapters {
         }
     }
 
-    /// An adapter has sent a short request before its poster's next system call takes effect, and
-    /// programs count on that when they post and then destroy or disconnect without polling.
-    pub fn catch_up_with(&mut self, process: Handle) {
-        self.answer_doorbell(process);
-        self.run_engine();
-    }
-
     pub(super) fn process_mut(&mut self, handle: Handle) -> &mut Process {
         self.processes.get_mut(&handle).expect("an attached process")
     }

@@ -263,6 +263,9 @@ impl Adapters {
             return Ok(Poll::Pending);
         }
 
+        if matches!(next, State::Reset | State::Error) {
+            self.send_last_requests(handle);
+        }
         let tickets = if next == State::Reset { self.discard_work(handle) } else { Vec::new() };
         self.queue_pair_mut(handle).transport.modify(&attributes, mask).map_err(refused)?;
         if mask.contains(AttributeMask::AV) {
@@ -304,6 +307,7 @@ impl Adapters {
 
     pub(super) fn destroy_queue_pair(&mut self, handle: Handle) -> Poll<Vec<u32>> {
         std::task::ready!(self.quiesce(handle));
+        self.send_last_requests(handle);
         self.detach_where(handle, |_| true);
         self.connections.forget_queue_pair(handle);
         let queue_pair = self.queue_pairs.remove(&handle).expect("a live queue pair");
