@@ -2,6 +2,7 @@
 
 pub mod abi;
 mod addresses;
+mod buffers;
 pub mod completions;
 pub mod devices;
 mod events;
