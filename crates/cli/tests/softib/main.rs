@@ -4,6 +4,7 @@ mod both_paths;
 mod c_programs;
 mod clients;
 mod commands;
+mod connections;
 mod libraries;
 mod management;
 mod misbehaviour;

@@ -1,0 +1,168 @@
+//! Debian's programs that connect through librdmacm, and its middleware, unmodified.
+
+use std::io::{BufRead, BufReader};
+use std::net::TcpListener;
+use std::process::Command;
+
+use super::{PATHS, c_folder, run};
+use crate::support::{Running, Sandbox, eventually, stdout, text};
+
+/// With these, UCX has no way but softib to another process.
+const UCX: [(&str, &str); 2] = [("UCX_TLS", "rc_verbs,ud_verbs"), ("UCX_NET_DEVICES", "softib0:1")];
+
+fn messages_and_packets(sandbox: &Sandbox) -> u64 {
+    let status = sandbox.status();
+    status.direct_messages + status.engine_packets
+}
+
+#[track_caller]
+fn await_line(program: &mut Running, part: &str) {
+    let mut lines = BufReader::new(program.child().stdout.as_mut().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().contains(part)), "it never printed {part:?}");
+}
+
+/// Starts a server, and runs a client until it finds that listening and so prints `result`.
+#[track_caller]
+fn serve(sandbox: &Sandbox, path: &str, [server, client, result]: [&str; 3]) -> Running {
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+    let start = |line: &str| {
+        Running::start(run(sandbox, &["--path", path], &line.replace("PORT", &port)).envs(UCX))
+    };
+    let mut running = start(server);
+    eventually("a client finds the server listening", || {
+        let output = start(client).finish();
+        let printed = text(&output.stdout) + &text(&output.stderr);
+        let is_served = output.status.success() && printed.contains(result);
+        let has_server = running.child().try_wait().unwrap().is_none();
+        assert!(is_served || has_server, "{client}, path {path}:\n{printed}");
+        is_served
+    });
+    running
+}
+
+/// Each row is a server, a client, and what the client must print. `&` stands for the server's line.
+fn check(rows: &[(&str, &str, &str)]) {
+    for path in PATHS {
+        let sandbox = Sandbox::with_fabric();
+        for (server, client, result) in rows {
+            let before = messages_and_packets(&sandbox);
+            let output =
+                serve(&sandbox, path, [server, &client.replace('&', server), result]).finish();
+            assert!(output.status.success(), "{server}, path {path}:\n{}", text(&output.stderr));
+            assert!(messages_and_packets(&sandbox) > before, "{client} did not use the fabric");
+        }
+    }
+}
+
+#[test]
+fn the_examples_of_librdmacm_run() {
+    check(&[
+        ("rping -s -C 10 -V", "rping -c -a 127.0.0.1 -C 10 -V -v", "rdma-ping-9"),
+        ("rping -s -q -a :: -C 10", "rping -c -q -a ::1 -C 10 -V -v", "rdma-ping-9"),
+        ("ucmatose -c 8", "& -s 127.1.0.2", "return status 0"),
+        ("ucmatose -m -P ib", "& -s 127.1.0.2", "return status 0"),
+        ("udaddy", "& -s 127.1.0.2", "return status 0"),
+        ("rdma_server", "rdma_client -s 127.1.0.2", "end 0"),
+    ]);
+}
+
+#[test]
+fn perftest_connects_through_librdmacm() {
+    check(&[
+        ("ib_write_bw -R -F -n 200", "& 127.1.0.2", "#iterations"),
+        ("ib_send_lat -R -F -n 200", "& 127.1.0.2", "#iterations"),
+        ("ib_read_bw -R -F -n 200 -q 4", "& 127.0.0.1", "#iterations"),
+    ]);
+}
+
+#[test]
+fn fio_s_rdma_engine_runs() {
+    // As a thread, the job ends with the process if the test fails.
+    let job = "fio --thread --name=job --ioengine=rdma --port=7000 --bs=64k --size=4m --iodepth=4";
+    for (path, verb) in [("auto", "write"), ("auto", "read"), ("packet", "write")] {
+        let sandbox = Sandbox::with_fabric();
+        let start = |role: &str| {
+            Running::start(&mut run(
+                &sandbox,
+                &["--path", path],
+                &format!("stdbuf -oL {job} {role}"),
+            ))
+        };
+        let mut server = start("--rw=read");
+        await_line(&mut server, "waiting for connection");
+        let client = start(&format!("--rw=write --hostname=127.1.0.2 --verb={verb}")).finish();
+        assert!(text(&client.stdout).contains("io=4096KiB"), "{}", text(&client.stderr));
+        assert!(client.status.success() && server.finish().status.success());
+        assert!(messages_and_packets(&sandbox) >= 64);
+    }
+}
+
+#[test]
+fn libfabric_runs() {
+    let server = "fi_pingpong -p verbs -e msg -d softib0 -c -I 20 -S 4096 -B PORT";
+    check(&[(server, &(server.replace("-B", "-P") + " 127.0.0.1"), "\n4k")]);
+}
+
+#[test]
+fn ucx_runs() {
+    check(&[
+        ("ucx_perftest -p PORT", "& 127.0.0.1 -n 100 -w 10 -t tag_bw -s 262144", "Final:"),
+        ("ucx_perftest -p PORT", "& 127.0.0.1 -n 100 -w 10 -t ucp_fadd", "Final:"),
+    ]);
+}
+
+#[test]
+fn cmtime_runs() {
+    let sandbox = Sandbox::with_fabric();
+    // This server never ends by itself. The client times its steps even if it is refused.
+    let _server = Running::start(&mut run(&sandbox, &[], "cmtime"));
+    eventually("200 connections are made without an error", || {
+        let output = Running::start(&mut run(&sandbox, &[], "cmtime -s 127.1.0.2 -c 200")).finish();
+        let printed = text(&output.stdout);
+        output.status.success() && printed.contains("\ndisconnect ") && !printed.contains("error")
+    });
+}
+
+/// Its sender destroys its queue pair as soon as it has posted.
+#[test]
+fn mckey_s_receivers_get_every_datagram() {
+    let sandbox = Sandbox::with_fabric();
+    let start = |(index, path), options| {
+        let line = format!("stdbuf -oL mckey -m 239.0.0.{index} {options}");
+        Running::start(&mut run(&sandbox, &["--path", path], &line))
+    };
+    let receivers = PATHS.into_iter().enumerate().map(|group| {
+        let mut receiver = start(group, "-b 127.1.0.2");
+        await_line(&mut receiver, "joined");
+        [start(group, "-s -b 127.1.0.1"), receiver]
+    });
+    for program in receivers.flatten().collect::<Vec<_>>() {
+        let output = program.finish();
+        let printed = text(&output.stdout);
+        assert!(output.status.success() && printed.contains("return status 0"), "{printed}");
+    }
+}
+
+#[test]
+fn eight_mpi_ranks_agree_over_ucx() {
+    let folder = Sandbox::new();
+    let job = folder.path().join("job");
+    let mut compiler = Command::new("mpicc");
+    stdout(compiler.args(["-Wall", "-Werror", "-o"]).arg(&job).arg(c_folder().join("mpi/job.c")));
+    for path in PATHS {
+        let sandbox = Sandbox::with_fabric();
+        let line = "mpirun --allow-run-as-root --oversubscribe -n 8 --mca pml ucx --mca osc ucx \
+                    --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any";
+        let mut command = run(&sandbox, &["--path", path], line);
+        let output = Running::start(command.arg(&job).envs(UCX)).finish();
+        let printed = text(&output.stdout) + &text(&output.stderr);
+        assert!(output.status.success() && printed.contains("8 ranks agree"), "{printed}");
+
+        // The all-to-all alone has 56 pairs exchange 320,000 bytes, or 79 packets.
+        let status = sandbox.status();
+        match path {
+            "packet" => assert!(status.engine_packets > 56 * 79 && status.direct_messages == 0),
+            _ => assert!(status.direct_messages > 56),
+        }
+    }
+}
