@@ -2,6 +2,7 @@
 //!
 //! `docs/performance.md` has the method and the figures.
 
+mod connections;
 mod management;
 mod transfers;
 
@@ -51,6 +52,7 @@ fn main() -> Result<()> {
         let ours = milliseconds(Command::new(SOFTIB).args(["run", "--private", "--", "true"]))?;
         Ok((ours, milliseconds(Command::new("env").arg("true"))?))
     })?;
+    connections::run()?;
     management::run()?;
     transfers::run()
 }
