@@ -119,7 +119,8 @@ fn create_with(
 pub fn create(id: Object<Id>, domain: Object<Domain>, setup: &mut ibv_qp_init_attr) -> Result<()> {
     create_with(id, domain, &{ *setup }, |domain, mut completed| {
         let made = ibv_create_qp(domain, Some(&mut completed));
-        *setup = completed;
+        // Not the queues: programs use one structure for many ids, and these end with this one.
+        setup.cap = completed.cap;
         made
     })
 }
