@@ -14,6 +14,8 @@ pub struct Status {
     pub processes: Vec<Process>,
     pub captures: Vec<Capture>,
     pub cm_ids: usize,
+    /// Those of the ids that listen, so that a script can tell when a server is ready.
+    pub listeners: usize,
     /// Ends of connections, with those that are waiting out their time.
     pub connections: usize,
     /// Directions of connections that posters may serve themselves.

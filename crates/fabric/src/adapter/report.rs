@@ -86,6 +86,7 @@ impl Adapters {
             adapters: adapters.collect(),
             processes,
             cm_ids,
+            listeners: self.connections.listeners(),
             connections,
             captures: self.captures.status(),
             direct_links: self.links.len(),

@@ -145,6 +145,10 @@ impl Connections {
         (self.ids.len(), self.manager.len())
     }
 
+    pub fn listeners(&self) -> usize {
+        self.ids.values().filter(|id| id.phase == Phase::Listening).count()
+    }
+
     pub fn create_id(
         &mut self,
         CreateCmId { channel, space, service, detailed }: CreateCmId,
