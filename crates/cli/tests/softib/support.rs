@@ -134,6 +134,15 @@ impl Drop for Sandbox {
     }
 }
 
+/// Whether a TCP socket listens there. Connecting to find out would use up a server's one client.
+pub fn is_listening(port: u16) -> bool {
+    ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().any(|table| {
+        let table = fs::read_to_string(table).unwrap_or_default();
+        let mut rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
+        rows.any(|row| row[1].ends_with(&format!(":{port:04X}")) && row[3] == "0A")
+    })
+}
+
 /// Starts a server and, once it listens, its client. `command` is given the program's arguments.
 pub fn start_pair(line: &str, command: impl Fn(&[&str]) -> Command) -> [Running; 2] {
     start_pair_on(["softib0", "softib1"], line, command)
@@ -148,14 +157,8 @@ pub fn start_pair_on(
     let line = format!("{line} -p {port}");
     let words: Vec<_> = line.split(' ').collect();
     let mut server = Running::start(command(&words).args(["-d", first]));
-    let is_listening = |table: &str| {
-        let table = fs::read_to_string(table).unwrap_or_default();
-        let rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
-        rows.into_iter().any(|row| row[1].ends_with(&format!(":{port:04X}")) && row[3] == "0A")
-    };
     eventually("the server listens", || {
-        ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().any(is_listening)
-            || server.child().try_wait().unwrap().is_some()
+        is_listening(port) || server.child().try_wait().unwrap().is_some()
     });
     [server, Running::start(command(&words).args(["-d", second, "127.0.0.1"]))]
 }

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::process::Command;
 
 use super::{PATHS, c_folder, run};
-use crate::support::{Running, Sandbox, eventually, stdout, text};
+use crate::support::{Running, Sandbox, eventually, is_listening, stdout, text};
 
 /// With these, UCX has no way but softib to another process.
 const UCX: [(&str, &str); 2] = [("UCX_TLS", "rc_verbs,ud_verbs"), ("UCX_NET_DEVICES", "softib0:1")];
@@ -21,23 +21,35 @@ fn await_line(program: &mut Running, part: &str) {
     assert!(lines.any(|line| line.unwrap().contains(part)), "it never printed {part:?}");
 }
 
-/// Starts a server, and runs a client until it finds that listening and so prints `result`.
+/// Starts a server and then its client, which must print `result`. `PORT` stands for a TCP port.
 #[track_caller]
 fn serve(sandbox: &Sandbox, path: &str, [server, client, result]: [&str; 3]) -> Running {
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
-    let start = |line: &str| {
-        Running::start(run(sandbox, &["--path", path], &line.replace("PORT", &port)).envs(UCX))
-    };
-    let mut running = start(server);
-    eventually("a client finds the server listening", || {
+    // perftest connects a second time without waiting until its server listens again.
+    const PERFTEST_CAME_EARLY: &str = "Event: RDMA_CM_EVENT_REJECTED; error: 8.";
+    for _ in 0..5 {
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let start = |line: &str| {
+            let line = line.replace("PORT", &port.to_string());
+            Running::start(run(sandbox, &["--path", path], &line).envs(UCX))
+        };
+        eventually("the last server has gone", || sandbox.status().listeners == 0);
+        let mut running = start(server);
+        eventually("the server listens", || {
+            assert_eq!(running.child().try_wait().unwrap(), None, "{server}");
+            if server.contains("PORT") {
+                is_listening(port)
+            } else {
+                sandbox.status().listeners > 0
+            }
+        });
         let output = start(client).finish();
         let printed = text(&output.stdout) + &text(&output.stderr);
-        let is_served = output.status.success() && printed.contains(result);
-        let has_server = running.child().try_wait().unwrap().is_none();
-        assert!(is_served || has_server, "{client}, path {path}:\n{printed}");
-        is_served
-    });
-    running
+        if output.status.success() && printed.contains(result) {
+            return running;
+        }
+        assert!(printed.contains(PERFTEST_CAME_EARLY), "{client}, path {path}:\n{printed}");
+    }
+    panic!("{client}, path {path}: it was rejected every time");
 }
 
 /// Each row is a server, a client, and what the client must print. `&` stands for the server's line.
@@ -78,8 +90,9 @@ fn perftest_connects_through_librdmacm() {
 #[test]
 fn fio_s_rdma_engine_runs() {
     // As a thread, the job ends with the process if the test fails.
-    let job = "fio --thread --name=job --ioengine=rdma --port=7000 --bs=64k --size=4m --iodepth=4";
-    for (path, verb) in [("auto", "write"), ("auto", "read"), ("packet", "write")] {
+    let job = "fio --thread --name=job --ioengine=rdma --port=7000 --bs=64k --size=4m";
+    for (path, verb) in [("auto", "write"), ("auto", "read"), ("auto", "send"), ("packet", "send")]
+    {
         let sandbox = Sandbox::with_fabric();
         let start = |role: &str| {
             Running::start(&mut run(
@@ -88,9 +101,11 @@ fn fio_s_rdma_engine_runs() {
                 &format!("stdbuf -oL {job} {role}"),
             ))
         };
-        let mut server = start("--rw=read");
+        // fio asks for no RNR retries, so a receive has to be waiting for every block.
+        let mut server = start("--rw=read --iodepth=64");
         await_line(&mut server, "waiting for connection");
-        let client = start(&format!("--rw=write --hostname=127.1.0.2 --verb={verb}")).finish();
+        let client =
+            start(&format!("--rw=write --iodepth=4 --hostname=127.1.0.2 --verb={verb}")).finish();
         assert!(text(&client.stdout).contains("io=4096KiB"), "{}", text(&client.stderr));
         assert!(client.status.success() && server.finish().status.success());
         assert!(messages_and_packets(&sandbox) >= 64);
@@ -114,13 +129,17 @@ fn ucx_runs() {
 #[test]
 fn cmtime_runs() {
     let sandbox = Sandbox::with_fabric();
-    // This server never ends by itself. The client times its steps even if it is refused.
+    // This server never ends by itself.
     let _server = Running::start(&mut run(&sandbox, &[], "cmtime"));
-    eventually("200 connections are made without an error", || {
-        let output = Running::start(&mut run(&sandbox, &[], "cmtime -s 127.1.0.2 -c 200")).finish();
-        let printed = text(&output.stdout);
-        output.status.success() && printed.contains("\ndisconnect ") && !printed.contains("error")
-    });
+    eventually("the server listens", || sandbox.status().listeners > 0);
+    // It uses the same attributes again after the first client's queues have been destroyed.
+    for line in ["cmtime -s 127.1.0.2 -c 1", "cmtime -s 127.1.0.2 -c 200"] {
+        let output = Running::start(&mut run(&sandbox, &[], line)).finish();
+        let printed = text(&output.stdout) + &text(&output.stderr);
+        // The client times its steps and succeeds even if it is refused.
+        assert!(output.status.success() && printed.contains("\ndisconnect "), "{printed}");
+        assert!(!printed.contains("error"), "{printed}");
+    }
 }
 
 /// Its sender destroys its queue pair as soon as it has posted.
