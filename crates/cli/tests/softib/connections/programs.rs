@@ -71,7 +71,7 @@ fn the_examples_of_librdmacm_run() {
     check(&[
         ("rping -s -C 10 -V", "rping -c -a 127.0.0.1 -C 10 -V -v", "rdma-ping-9"),
         ("rping -s -q -a :: -C 10", "rping -c -q -a ::1 -C 10 -V -v", "rdma-ping-9"),
-        ("ucmatose", "& -s 127.1.0.2", "return status 0"),
+        ("ucmatose -c 8", "& -s 127.1.0.2", "return status 0"),
         ("ucmatose -m -P ib", "& -s 127.1.0.2", "return status 0"),
         ("udaddy", "& -s 127.1.0.2", "return status 0"),
         ("rdma_server", "rdma_client -s 127.1.0.2", "end 0"),
