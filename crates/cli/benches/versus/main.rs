@@ -2,6 +2,7 @@
 //!
 //! `docs/performance.md` has the method and the figures.
 
+mod connections;
 mod management;
 mod roce;
 mod transfers;
@@ -52,6 +53,7 @@ fn main() -> Result<()> {
         let ours = milliseconds(Command::new(SOFTIB).args(["run", "--private", "--", "true"]))?;
         Ok((ours, milliseconds(Command::new("env").arg("true"))?))
     })?;
+    connections::run()?;
     management::run()?;
     roce::run()?;
     transfers::run()

@@ -130,7 +130,8 @@ impl Adapters {
 
     /// It is no error if the connection has ended already.
     fn disconnect(&mut self, caller: Handle, id: Handle, data: &[u8]) -> Result<Poll<()>> {
-        self.connections.connection(id)?;
+        let (manager, connection) = self.connections.connection(id)?;
+        manager.check_disconnect(connection, data).map_err(refusal)?;
         let failure = Transition {
             attributes: Attributes { state: State::Error, ..Attributes::default() },
             mask: AttributeMask::STATE,
@@ -231,6 +232,16 @@ impl Adapters {
                     error => refusal(error),
                 })
             }),
+            NoticeMigration::CODE => {
+                let NoticeMigration { id } = decode(request)?;
+                // The fabric has followed a queue pair that it manages, which may be armed anew by now.
+                let is_news = self.connections.queue_pair(id)?.is_none();
+                let (manager, connection) = self.connections.connection(id)?;
+                if is_news {
+                    manager.migrated(connection);
+                }
+                Ok(())
+            }
             ProposeAlternate::CODE => {
                 let ProposeAlternate { id, record } = decode(request)?;
                 self.with_connections(|connections, network| {

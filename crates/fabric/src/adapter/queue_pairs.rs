@@ -251,6 +251,9 @@ impl Adapters {
             return Ok(Poll::Pending);
         }
 
+        if matches!(next, State::Reset | State::Error) {
+            self.send_last_requests(handle);
+        }
         if next == State::Reset && self.xrc.holds_of(handle).is_some() {
             // The receive that it may be filling is not the caller's to take back.
             self.queue_pair_mut(handle).transport.fail();
@@ -297,6 +300,7 @@ impl Adapters {
 
     pub(super) fn destroy_queue_pair(&mut self, handle: Handle) -> Poll<Vec<u32>> {
         std::task::ready!(self.quiesce(handle));
+        self.send_last_requests(handle);
         self.detach_where(handle, |_| true);
         self.connections.forget_queue_pair(handle);
         let queue_pair = self.queue_pairs.remove(&handle).expect("a live queue pair");

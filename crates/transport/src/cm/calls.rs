@@ -147,10 +147,13 @@ impl Manager {
         };
         let values =
             [(cm::delay::SUBJECT, subject.into()), (cm::delay::TIMEOUT, timeout.min(31).into())];
-        connection.answer =
-            Some(Box::new(message(cm::delay::ID, thread, &values, &[(cm::delay::DATA, data)])?));
+        let plea = message(cm::delay::ID, thread, &values, &[(cm::delay::DATA, data)])?;
+        match subject {
+            subject::OTHER => connection.record_proposal(thread.transaction, Some(plea)),
+            _ => connection.answer = Some(Box::new(plea)),
+        }
         if at_once {
-            self.repeat_answer(id);
+            self.send(id, plea);
         }
         Ok(())
     }
@@ -167,6 +170,15 @@ impl Manager {
             .ok_or(Error::NoListener)?;
         self.tell(id, Happening::Request { listener: Some(listener) }, data, &[]);
         Ok(())
+    }
+
+    /// Says whether [`Manager::disconnect`] has room for `data`, for stopping a queue pair before it.
+    pub fn check_disconnect(&self, id: Id, data: &[u8]) -> Result<(), Error> {
+        let field = match self.connection(id).state {
+            State::DisconnectReceived => cm::disconnect_reply::DATA,
+            _ => cm::disconnect::DATA,
+        };
+        messages::check_room(field, data)
     }
 
     /// Asks to disconnect, or agrees to if the peer has asked.
