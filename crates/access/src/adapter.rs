@@ -1,136 +1,191 @@
-//! Finding and opening adapters, and protection domains.
+//! Open adapters, and protection domains.
 
-use std::fmt;
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use softib_provider::soft::Soft;
-use softib_provider::{Context, DeviceInfo, Provider};
+use rustc_hash::FxHashMap;
+use softib_provider::Context;
 
-use crate::{Error, Result};
+use crate::error::Public;
+use crate::tree::{Owned, Rank, Resource};
+use crate::{Device, Fabric, ObjectId, Result};
 
-/// A network, and this host's adapters on it.
-#[derive(Clone)]
-pub struct Fabric(Arc<dyn Provider>);
+/// The objects that have events, by the handles that event queues name them by.
+pub(crate) type Names = Arc<Mutex<FxHashMap<u32, ObjectId>>>;
 
-impl Fabric {
-    /// Under `softib run`, the fabric that it chose. Otherwise the default one of `softib up`.
-    pub fn current() -> Self {
-        Self(Arc::new(Soft::from_environment()))
-    }
+pub(crate) struct OpenAdapter {
+    pub context: Arc<dyn Context>,
+    pub names: Names,
+}
 
-    /// The softib fabric that runs in `folder`.
-    pub fn in_folder(folder: impl Into<PathBuf>) -> Self {
-        Self(Arc::new(Soft::new(folder.into(), false)))
-    }
+impl Resource for OpenAdapter {
+    const NAME: &str = "adapter";
+    const RANK: Rank = Rank::Container;
 
-    /// The adapters that can be opened.
-    pub fn devices(&self) -> Result<Vec<Device>> {
-        let device =
-            |info: DeviceInfo| Device { fabric: self.clone(), name: info.name.to_string(), info };
-        Ok(self.0.devices().map_err(Error::new)?.into_iter().map(device).collect())
+    fn release(&self) -> Result<()> {
+        self.context.close().public()
     }
 }
 
-/// An adapter that is not open.
+/// An open adapter. Clones are the same one.
 #[derive(Clone)]
-pub struct Device {
-    fabric: Fabric,
-    name: String,
-    info: DeviceInfo,
+pub struct Adapter {
+    pub(crate) owned: Arc<Owned<OpenAdapter>>,
+    pub(crate) fabric: Fabric,
+}
+
+/// The most that an adapter has, or takes, of each thing.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Protection domains.
+    pub domains: u32,
+    /// Regions. Each call that allocates buffers takes one.
+    pub regions: u32,
+    /// Bytes in a region.
+    pub region_size: u64,
+    /// Memory windows.
+    pub windows: u32,
+    /// Bytes of device memory.
+    pub device_memory: u64,
+    /// Queue pairs.
+    pub queue_pairs: u32,
+    /// Shared receive queues.
+    pub shared_receive_queues: u32,
+    /// Completion queues.
+    pub completion_queues: u32,
+    /// Entries in a completion queue.
+    pub completions: u32,
+    /// Requests in a queue.
+    pub depth: u32,
+    /// Buffers in a request.
+    pub segments: u32,
+    /// Bytes in a message.
+    pub message_size: u32,
+    /// Reads and atomics in progress on a queue pair.
+    pub read_depth: u8,
 }
 
 impl Device {
-    /// Such as `softib0`.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// The node GUID.
-    pub fn guid(&self) -> u64 {
-        self.info.guid.0
-    }
-
     /// Opens the adapter. Each call gives a separate set of resources.
+    #[doc(alias = "ib_open_ca", alias = "ibv_open_device")]
     pub fn open(&self) -> Result<Adapter> {
-        Ok(Adapter(Arc::new(OpenContext(self.fabric.0.open(&self.info).map_err(Error::new)?))))
+        let owned = self.fabric.0.child(|root, _| {
+            Ok(OpenAdapter {
+                context: root.provider.open(&self.info).public()?,
+                names: Names::default(),
+            })
+        })?;
+        Ok(Adapter { owned: Arc::new(owned), fabric: self.fabric.clone() })
     }
 }
-
-struct OpenContext(Arc<dyn Context>);
-
-impl Drop for OpenContext {
-    fn drop(&mut self) {
-        let _ = self.0.close();
-    }
-}
-
-/// An open adapter. It closes when the last clone, and the last object made from one, is dropped.
-#[derive(Clone)]
-pub struct Adapter(Arc<OpenContext>);
 
 impl Adapter {
-    pub(crate) fn context(&self) -> &Arc<dyn Context> {
-        &self.0.0
+    pub(crate) fn context(&self) -> &dyn Context {
+        &*self.owned.value.context
+    }
+
+    /// Its name, GUID and ports.
+    pub fn device(&self) -> Device {
+        Device::new(self.fabric.clone(), *self.context().info())
+    }
+
+    /// What it has room for.
+    #[doc(alias = "ib_query_ca", alias = "ibv_query_device")]
+    pub fn limits(&self) -> Limits {
+        let softib_provider::Limits {
+            domains,
+            regions,
+            region_size,
+            windows,
+            device_memory,
+            queue_pairs,
+            shared_receive_queues,
+            completion_queues,
+            completions,
+            queue,
+            message_size,
+            read_depth,
+            ..
+        } = self.context().limits();
+        Limits {
+            domains,
+            regions,
+            region_size,
+            windows,
+            device_memory,
+            queue_pairs,
+            shared_receive_queues,
+            completion_queues,
+            completions,
+            depth: queue.depth,
+            segments: queue.segments,
+            message_size,
+            read_depth,
+        }
     }
 
     /// Creates a protection domain.
     #[doc(alias = "ib_alloc_pd", alias = "ibv_alloc_pd")]
     pub fn create_domain(&self) -> Result<Domain> {
-        let inner = self.context().clone().create_domain().map_err(Error::new)?;
-        Ok(Domain(Arc::new(OwnedDomain { inner, adapter: self.clone() })))
+        let owned = self
+            .owned
+            .child(|open, _| open.context.clone().create_domain().public().map(OpenDomain))?;
+        Ok(Domain { owned: Arc::new(owned), adapter: self.clone() })
+    }
+
+    /// Passes bytes that only the adapter understands, and returns its answer.
+    ///
+    /// softib takes eight, to make an event happen: the subject as a `u32` in the machine's byte
+    /// order, the [bit](crate::EventKind::bit) of the event, and three zeros.
+    #[doc(alias = "ib_ci_call")]
+    pub fn vendor_call(&self, request: &[u8]) -> Result<Vec<u8>> {
+        self.owned.with(|open| open.context.vendor_call(request).public())
+    }
+
+    /// Closes it with its domains and queues.
+    #[doc(alias = "ib_close_ca", alias = "ibv_close_device")]
+    pub fn close(&self) -> Result<()> {
+        self.owned.close()
     }
 }
 
-struct OwnedDomain {
-    inner: Arc<dyn softib_provider::Domain>,
+pub(crate) struct OpenDomain(pub Arc<dyn softib_provider::Domain>);
+
+impl Resource for OpenDomain {
+    const NAME: &str = "domain";
+    const RANK: Rank = Rank::Container;
+
+    fn release(&self) -> Result<()> {
+        self.0.destroy().public()
+    }
+}
+
+/// A protection domain: a queue pair reaches only the memory that is in its own. Clones are the same one.
+#[derive(Clone)]
+pub struct Domain {
+    pub(crate) owned: Arc<Owned<OpenDomain>>,
     adapter: Adapter,
 }
 
-impl Drop for OwnedDomain {
-    fn drop(&mut self) {
-        let _ = self.inner.destroy();
-    }
-}
-
-/// A protection domain: a queue pair reaches only the memory that is in its own.
-#[derive(Clone)]
-pub struct Domain(Arc<OwnedDomain>);
-
 impl Domain {
-    pub(crate) fn inner(&self) -> &dyn softib_provider::Domain {
-        &*self.0.inner
+    /// The one that it was created on.
+    pub fn adapter(&self) -> &Adapter {
+        &self.adapter
     }
 
-    pub(crate) fn adapter(&self) -> &Adapter {
-        &self.0.adapter
-    }
-
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+    /// Closes it with its queue pairs, regions and all else in it. Buffers keep their bytes.
+    #[doc(alias = "ib_dealloc_pd", alias = "ibv_dealloc_pd")]
+    pub fn close(&self) -> Result<()> {
+        self.owned.close()
     }
 }
 
-impl fmt::Debug for Fabric {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Fabric").finish_non_exhaustive()
+impl PartialEq for Domain {
+    fn eq(&self, other: &Self) -> bool {
+        self.owned.id == other.owned.id
     }
 }
 
-impl fmt::Debug for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Device").field(&self.name).finish()
-    }
-}
+impl Eq for Domain {}
 
-impl fmt::Debug for Adapter {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Adapter").field(&self.context().info().name.to_string()).finish()
-    }
-}
-
-impl fmt::Debug for Domain {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Domain").field(&self.inner().handle()).finish()
-    }
-}
+debug_as!(Adapter(this => this.device().name()), Domain(this => this.owned.id));

@@ -2,28 +2,50 @@
 
 use softib_provider::Errno;
 
-use crate::Buffer;
+use crate::{Buffer, ConnectionEvent, RequestError};
 
 /// The result of a call that may be refused.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call was refused. Its text names the cause and the value at fault.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error(transparent)]
-pub struct Error(softib_provider::Error);
+#[error("{}", .0.reason)]
+#[doc(alias = "ib_get_err_str")]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    kind: ErrorKind,
+    reason: std::borrow::Cow<'static, str>,
+    rejection: Option<ConnectionEvent>,
+}
 
 /// The sorts of [`Error`] that a program may want to tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// A value is out of range, or does not go with another.
+    /// A value is out of range or does not go with another, or the object is in the wrong state.
     InvalidInput,
     /// A queue is full, or the adapter has no more of something.
     Exhausted,
     /// The adapter cannot do this.
     Unsupported,
-    /// The fabric or the adapter is not there, or not any longer.
+    /// The fabric, the adapter or the way to the peer is not there, or not any longer.
     Unavailable,
+    /// Nothing matches.
+    NotFound,
+    /// Others are using the object, or the address.
+    Busy,
+    /// The object has been closed, perhaps with one that it was made from.
+    Closed,
+    /// No answer came.
+    TimedOut,
+    /// The program has cancelled it.
+    Cancelled,
+    /// The peer or the subnet administrator said no.
+    Refused,
+    /// A request was posted, and did not succeed.
+    Request(RequestError),
     /// Anything else. A later release may give such an error a kind of its own.
     Other,
 }
@@ -31,34 +53,94 @@ pub enum ErrorKind {
 impl Error {
     /// What sort of error this is.
     pub fn kind(&self) -> ErrorKind {
-        match self.0.errno {
-            Errno::INVAL => ErrorKind::InvalidInput,
-            Errno::NOMEM | Errno::MFILE => ErrorKind::Exhausted,
-            Errno::OPNOTSUPP => ErrorKind::Unsupported,
-            Errno::IO | Errno::NOENT | Errno::NODEV | Errno::CONNREFUSED => ErrorKind::Unavailable,
-            _ => ErrorKind::Other,
-        }
+        self.0.kind
+    }
+
+    /// The peer's message, if a handshake was rejected.
+    pub fn rejection(&self) -> Option<&ConnectionEvent> {
+        self.0.rejection.as_ref()
+    }
+
+    #[cold]
+    pub(crate) fn of(kind: ErrorKind, reason: impl Into<std::borrow::Cow<'static, str>>) -> Self {
+        Self(Box::new(Details { kind, reason: reason.into(), rejection: None }))
+    }
+
+    pub(crate) fn invalid(reason: impl Into<std::borrow::Cow<'static, str>>) -> Self {
+        Self::of(ErrorKind::InvalidInput, reason)
+    }
+
+    pub(crate) fn with_rejection(mut self, event: ConnectionEvent) -> Self {
+        self.0.rejection = Some(event);
+        self
     }
 
     // Not a `From`, which would make the internal type part of this crate's interface.
+    #[cold]
     pub(crate) fn new(error: softib_provider::Error) -> Self {
-        Self(error)
+        let kind = match error.errno {
+            Errno::INVAL | Errno::MSGSIZE | Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT => {
+                ErrorKind::InvalidInput
+            }
+            Errno::NOMEM | Errno::MFILE | Errno::NOSPC | Errno::NOBUFS => ErrorKind::Exhausted,
+            Errno::OPNOTSUPP => ErrorKind::Unsupported,
+            Errno::IO | Errno::NOENT | Errno::NODEV | Errno::CONNREFUSED => ErrorKind::Unavailable,
+            Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::NETDOWN => ErrorKind::Unavailable,
+            Errno::BUSY | Errno::ADDRINUSE => ErrorKind::Busy,
+            Errno::BADF => ErrorKind::Closed,
+            Errno::TIMEDOUT => ErrorKind::TimedOut,
+            _ => ErrorKind::Other,
+        };
+        Self::of(kind, error.reason)
     }
 
-    pub(crate) fn invalid(reason: String) -> Self {
-        Self(softib_provider::Error::invalid(reason))
+    /// For an error number that an event or a datagram has come with.
+    pub(crate) fn during(action: &str, errno: i32) -> Self {
+        Self::new(softib_provider::Error::during(action)(Errno::from_raw_os_error(
+            errno.saturating_abs().clamp(1, 4095),
+        )))
     }
 }
 
-/// A request that was not posted, and its buffer.
+/// Makes a provider's result one of this crate's.
+pub(crate) trait Public<T> {
+    fn public(self) -> Result<T>;
+}
+
+impl<T> Public<T> for softib_provider::Result<T> {
+    #[inline]
+    fn public(self) -> Result<T> {
+        self.map_err(Error::new)
+    }
+}
+
+/// Returns an error of invalid input, with a formatted reason, unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($reason:tt)*) => {
+        if !$condition {
+            return Err($crate::Error::invalid(format!($($reason)*)));
+        }
+    };
+}
+pub(crate) use require;
+
+impl From<RequestError> for Error {
+    fn from(error: RequestError) -> Self {
+        Self::of(ErrorKind::Request(error), error.to_string())
+    }
+}
+
+/// A request that was not posted.
 #[derive(Debug, thiserror::Error)]
 #[error("{error}")]
 #[non_exhaustive]
 pub struct PostError {
     /// Why it was not.
     pub error: Error,
-    /// The buffer, as it was.
-    pub buffer: Buffer,
+    /// Its buffer, if it had one.
+    pub buffer: Option<Buffer>,
+    /// In a chain, how many requests before it were posted.
+    pub index: usize,
 }
 
 impl From<PostError> for Error {

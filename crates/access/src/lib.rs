@@ -1,50 +1,117 @@
-//! InfiniBand verbs as a safe API.
-//!
-//! A [`Buffer`] moves into a request and comes back with its [`Completion`], so it cannot be
-//! touched while the adapter is using it. Memory that peers may reach at any time is
-//! [`ExposedMemory`], which is only ever copied to and from. Objects keep alive what they need,
-//! and may be dropped in any order.
+//! The InfiniBand access layer as a safe API, on a softib fabric and on real adapters.
 //!
 //! ```
-//! use softib_access::QueuePairOptions;
+//! use softib_access::Source;
 //!
-//! # let fabric = softib_testing::PrivateFabric::start()?;
-//! // Outside a test: `let fabric = softib_access::Fabric::current();`
-//! let adapter = fabric.devices()?[0].open()?;
-//! let (domain, completions) = (adapter.create_domain()?, adapter.create_completion_queue(16)?);
+//! # let private = softib_testing::PrivateFabric::start()?;
+//! # let fabric = softib_access::Fabric::clone(&private);
+//! // let fabric = softib_access::Fabric::current();
+//! let listener = fabric.listen("127.0.0.1:7471")?;
+//! let server = std::thread::spawn(move || {
+//!     let mut peer = listener.accept()?;
+//!     let buffer = peer.domain.allocate(64)?;
+//!     peer.queue_pair.receive(1, buffer)?;
+//!     peer.wait()?.into_buffer()
+//! });
 //!
-//! // Two programs would exchange their endpoints' bytes by other means, such as TCP.
-//! let a = domain.prepare_queue_pair(&completions, &QueuePairOptions::default())?;
-//! let b = domain.prepare_queue_pair(&completions, &QueuePairOptions::default())?;
-//! let (a_endpoint, b_endpoint) = (a.endpoint(), b.endpoint());
-//! let (mut a, mut b) = (a.connect(&b_endpoint)?, b.connect(&a_endpoint)?);
-//!
-//! b.receive(1, domain.allocate(64)?)?;
-//! let mut message = domain.allocate(5)?;
-//! message.copy_from_slice(b"hello");
-//! a.send(2, message)?;
-//!
-//! let received = loop {
-//!     match completions.poll()? {
-//!         Some(completion) if completion.id == 1 => break completion,
-//!         _ => {}
-//!     }
-//! };
-//! received.outcome?;
-//! assert_eq!(&received.buffer[..], b"hello");
+//! let mut peer = fabric.connect("127.0.0.1:7471")?;
+//! peer.queue_pair.send(2, b"hello")?;
+//! peer.wait()?.outcome?;
+//! assert_eq!(&server.join().unwrap()?[..], b"hello");
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! # Memory
+//!
+//! A [`Buffer`] moves into a request and comes back with its [`Completion`], so it cannot be touched
+//! while the adapter is using it. What peers may reach at any time is [`SharedMemory`], which is only
+//! ever copied to and from.
+//!
+//! # Lifetimes
+//!
+//! An object keeps alive what it needs, so objects may be dropped, or forgotten, in any order.
+//! `close` ends an object at once, with all that was made from it; their calls then fail with
+//! [`ErrorKind::Closed`].
+//!
+//! # Waiting
+//!
+//! Whatever has news is a [`Source`]: it can be polled, waited for, awaited with the `tokio` feature,
+//! or given a callback.
 
 #![warn(missing_docs)]
 
-mod adapter;
-mod completion;
-mod error;
-mod memory;
-mod queue_pair;
+/// Declares options: public fields with their defaults, to which a later release may add.
+macro_rules! options {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty = $default:expr,)* }) => {
+        $(#[$meta])*
+        ///
+        /// Start from the default, and set fields or call the methods of the same names.
+        #[derive(Clone, Debug)]
+        #[non_exhaustive]
+        pub struct $name {
+            $($(#[$doc])* #[doc = concat!("\n\nDefault: `", stringify!($default), "`.")] pub $field: $type,)*
+        }
 
-pub use adapter::{Adapter, Device, Domain, Fabric};
-pub use completion::{Completion, CompletionQueue, RequestError};
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($field: $default,)* }
+            }
+        }
+
+        impl $name {$(
+            $(#[$doc])*
+            #[must_use]
+            pub fn $field(mut self, $field: $type) -> Self {
+                self.$field = $field;
+                self
+            }
+        )*}
+    };
+}
+
+/// Implements `Debug` by the type's name and what the expression gives.
+macro_rules! debug_as {
+    ($($name:ident($this:ident => $shown:expr)),* $(,)?) => {$(
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                let $this = self;
+                f.debug_tuple(stringify!($name)).field(&$shown).finish()
+            }
+        }
+    )*};
+}
+
+mod adapter;
+mod connection;
+mod error;
+mod events;
+mod fabric;
+pub mod management;
+mod memory;
+mod path;
+mod port;
+mod queues;
+mod source;
+mod tree;
+
+pub use adapter::{Adapter, Domain, Limits};
+pub use connection::{
+    Address, ConnectOptions, Connection, ConnectionEvent, ConnectionEventKind, Handshake,
+    ListenOptions, Listener, Peer, RouteOptions,
+};
 pub use error::{Error, ErrorKind, PostError, Result};
-pub use memory::{Buffer, ExposedMemory, RemoteAccess, RemoteMemory};
-pub use queue_pair::{Endpoint, PreparedQueuePair, QueuePair, QueuePairOptions};
+pub use events::{Arming, Event, EventKind, EventQueue, Events, Overrun, PortChange};
+pub use fabric::{Device, Fabric};
+pub use memory::{
+    Buffer, FastMapping, FastRegion, FastRegionOptions, FastRegionPool, Region, RemoteAccess,
+    RemoteMemory, SharedMemory, Span, Window, WindowKind,
+};
+pub use path::{AddressVector, Destination, Path};
+pub use port::{Port, PortInfo, PortState, PortUpdate};
+pub use queues::{
+    Attributes, Change, Completion, CompletionQueue, Data, Endpoint, Migration, Notifications,
+    Notify, QueuePair, QueuePairOptions, Request, RequestError, SharedReceiveQueue, State,
+    Transport,
+};
+pub use source::{Callback, Source};
+pub use tree::ObjectId;

@@ -7,7 +7,8 @@
 
 #[macro_use]
 mod entry;
-#[macro_use]
+#[macro_use(c_structs)]
+extern crate softib_provider;
 mod layout;
 
 mod absent;

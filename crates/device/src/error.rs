@@ -24,6 +24,10 @@ impl Error {
         Self::new(Errno::INVAL, reason)
     }
 
+    pub fn closed(what: &str) -> Self {
+        Self::new(Errno::BADF, format!("the {what} has been closed"))
+    }
+
     pub fn unsupported(what: &str) -> Self {
         Self::new(Errno::OPNOTSUPP, format!("the adapter does not support {what}"))
     }

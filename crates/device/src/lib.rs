@@ -7,6 +7,7 @@
 //!
 //! **Internal to softib:** any release may change this crate. Use `softib-access`.
 
+pub mod agents;
 mod error;
 pub mod folder;
 pub mod limits;

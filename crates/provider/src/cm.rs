@@ -3,6 +3,7 @@
 //! An id with IP addresses is an `rdma_cm` id. One with InfiniBand addresses reaches the connection
 //! manager as it is: any service id, and all of the private data.
 
+use std::any::Any;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use softib_transport::{AttributeMask, Attributes, State};
 use softib_wire::mad::sa::path_record;
 use softib_wire::{Lid, Service};
 
-use crate::{QueuePair, Result};
+use crate::{Error, QueuePair, Result};
 
 pub type PathRecord = [u8; path_record::LEN];
 
@@ -27,7 +28,7 @@ pub struct Received {
     pub new_id: Option<Arc<dyn CmId>>,
 }
 
-pub trait CmChannel: Send + Sync {
+pub trait CmChannel: Any + Send + Sync {
     fn handle(&self) -> u32;
     /// Readable while [`CmChannel::next_event`] has something to say.
     fn descriptor(&self) -> BorrowedFd<'_>;
@@ -43,12 +44,14 @@ pub trait CmChannel: Send + Sync {
     fn destroy(&self) -> Result<()>;
 }
 
-/// The calls that start something end in an event.
+/// The calls that start something end in an event. Those that have a body are ones that a provider may lack.
 pub trait CmId: Send + Sync {
     /// What its events name it by.
     fn handle(&self) -> u32;
     fn set_option(&self, option: CmOption, value: u8) -> Result<()>;
-    fn post_event(&self, kind: CmEventKind, status: i32, argument: u64) -> Result<()>;
+    fn post_event(&self, _kind: CmEventKind, _status: i32, _argument: u64) -> Result<()> {
+        Err(Error::unsupported("posting an event"))
+    }
 
     fn bind(&self, address: SocketAddress) -> Result<Ends>;
     /// `pattern` and `lid` narrow what an id with an InfiniBand address gets.
@@ -56,7 +59,9 @@ pub trait CmId: Send + Sync {
     fn resolve_address(&self, source: SocketAddress, destination: SocketAddress) -> Result<()>;
     fn resolve_route(&self, timeout_ms: u32) -> Result<()>;
     /// In place of resolving a route: a path, and perhaps an alternate one.
-    fn set_paths(&self, records: &[PathRecord]) -> Result<()>;
+    fn set_paths(&self, _records: &[PathRecord]) -> Result<()> {
+        Err(Error::unsupported("choosing paths"))
+    }
 
     /// From now on the id takes the queue pair through its states.
     fn manage(&self, queue_pair: &dyn QueuePair) -> Result<()>;
@@ -75,22 +80,38 @@ pub trait CmId: Send + Sync {
     fn establish(&self, data: &[u8]) -> Result<()>;
     fn reject(&self, reason: u16, details: &[u8], data: &[u8]) -> Result<()>;
     /// Asks the peer to wait 4.096 µs times two to the power `timeout`.
-    fn delay(&self, timeout: u8, data: &[u8]) -> Result<()>;
+    fn delay(&self, _timeout: u8, _data: &[u8]) -> Result<()> {
+        Err(Error::unsupported("asking the peer to wait"))
+    }
     /// Gives a request to the listener of another service.
-    fn hand_off(&self, service_id: u64) -> Result<()>;
+    fn hand_off(&self, _service_id: u64) -> Result<()> {
+        Err(Error::unsupported("handing a request on"))
+    }
     /// Takes a packet on the queue pair for the peer's last message.
-    fn notice_traffic(&self) -> Result<()>;
+    fn notice_traffic(&self) -> Result<()> {
+        Err(Error::unsupported("noticing traffic"))
+    }
     /// For a queue pair that it does not manage, which has moved to its alternate path.
-    fn notice_migration(&self) -> Result<()>;
+    fn notice_migration(&self) -> Result<()> {
+        Err(Error::unsupported("alternate paths"))
+    }
     /// Asks to, or agrees to. The queue pair enters the Error state.
     fn disconnect(&self, data: &[u8]) -> Result<()>;
 
-    fn propose_alternate(&self, record: &PathRecord, data: &[u8]) -> Result<()>;
-    fn answer_alternate(&self, status: u8, details: &[u8], data: &[u8]) -> Result<()>;
+    fn propose_alternate(&self, _record: &PathRecord, _data: &[u8]) -> Result<()> {
+        Err(Error::unsupported("alternate paths"))
+    }
+    fn answer_alternate(&self, _status: u8, _details: &[u8], _data: &[u8]) -> Result<()> {
+        Err(Error::unsupported("alternate paths"))
+    }
 
     /// `argument` names the membership, in its events too.
-    fn join(&self, group: SocketAddress, send_only: bool, argument: u64) -> Result<()>;
-    fn leave(&self, argument: u64) -> Result<()>;
+    fn join(&self, _group: SocketAddress, _send_only: bool, _argument: u64) -> Result<()> {
+        Err(Error::unsupported("joining a group by a connection"))
+    }
+    fn leave(&self, _argument: u64) -> Result<()> {
+        Err(Error::unsupported("joining a group by a connection"))
+    }
 
     /// Both count the events that were handed out for it. A request counts for its listener.
     fn move_to(&self, channel: &dyn CmChannel) -> Result<u32>;

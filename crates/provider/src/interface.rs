@@ -1,7 +1,8 @@
 //! The provider interface.
 //!
 //! Objects are destroyed by a call, which can fail, and not by being dropped. None may be used
-//! after that. A `token` is the caller's own name for an object, and comes back in its events.
+//! after that, except that a post or a poll, on any thread, is then refused with `EBADF`. Nor does
+//! a poll report a request of a queue pair that has been destroyed or reset. A `token` is the caller's own name for an object, and comes back in its events.
 //! The methods that have a body are those that an adapter may lack.
 
 use std::any::Any;
@@ -34,6 +35,10 @@ pub trait Port: Send + Sync {
     fn info(&self) -> Result<PortInfo>;
     fn gids(&self) -> Result<Vec<Gid>>;
     fn pkeys(&self) -> Result<Vec<Pkey>>;
+    /// Sets and clears capability bits, and zeroes the counts of bad P_Keys and Q_Keys.
+    fn modify(&self, _set: u32, _clear: u32, _zeroed: [bool; 2]) -> Result<()> {
+        Err(Error::unsupported("changing a port"))
+    }
     fn open_management(&self) -> Result<Arc<dyn MadPort>>;
 }
 
@@ -206,7 +211,7 @@ pub trait Domain: Send + Sync {
     fn destroy(&self) -> Result<()>;
 }
 
-pub trait Region: Send + Sync {
+pub trait Region: Any + Send + Sync {
     fn handle(&self) -> u32;
     fn local_key(&self) -> u32;
     fn remote_key(&self) -> u32;
@@ -245,7 +250,9 @@ pub trait CompletionQueue: Any + Send + Sync {
     /// Keeps the entries, and fails if they would not fit.
     fn resize(&self, entries: u32) -> Result<()>;
     /// An event waits for `count` completions, but no longer than `microseconds`.
-    fn moderate(&self, count: u16, microseconds: u16) -> Result<()>;
+    fn moderate(&self, _count: u16, _microseconds: u16) -> Result<()> {
+        Err(Error::unsupported("moderating events"))
+    }
     /// One event, after `count` further completions of any kind.
     fn arm_after(&self, _count: u32) -> Result<()> {
         Err(Error::unsupported("an event after several completions"))
@@ -288,7 +295,7 @@ pub struct Posting<'a> {
     pub segments: &'a [Segment],
 }
 
-pub trait QueuePair: Send + Sync {
+pub trait QueuePair: Any + Send + Sync {
     fn handle(&self) -> u32;
     fn number(&self) -> Qpn;
     fn capacity(&self) -> Capacity;

@@ -1,10 +1,11 @@
-//! The verbs as a set of traits, and the soft provider that implements them on a softib fabric.
+//! The verbs as a set of traits, and their providers: for a softib fabric, and for real adapters.
 //!
 //! The C libraries and the safe Rust API are both written against these traits. Nothing here
 //! starts a thread or installs a signal handler.
 //!
 //! **Internal to softib:** any release may change this crate. Use `softib-access`.
 
+pub mod abi;
 pub mod cm;
 mod extensions;
 mod interface;
@@ -12,6 +13,8 @@ mod management;
 mod pages;
 mod process;
 pub mod soft;
+#[cfg(feature = "system")]
+pub mod system;
 
 pub use extensions::*;
 pub use interface::*;

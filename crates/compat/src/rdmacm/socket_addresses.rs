@@ -130,7 +130,7 @@ fn the_offsets_are_those_of_the_installed_headers() {
     let facts = [("sib_pkey", 2), ("sib_addr", 8), ("sib_sid", 24), ("sib_sid_mask", 32)];
     let facts =
         facts.map(|(field, offset)| (format!("offsetof(struct sockaddr_ib, {field})"), offset));
-    crate::layout::assert_in_c(
+    softib_provider::abi::assert_in_c(
         "infiniband/ib.h",
         facts.into_iter().chain([("sizeof(struct sockaddr_ib)".into(), 48), ("AF_IB".into(), 27)]),
     );

@@ -2,6 +2,8 @@
 
 use std::ffi::c_int;
 
+pub use softib_provider::abi::management::{ib_mad_addr, ib_user_mad, umad_reg_attr};
+
 pub const NAME_LEN: usize = 20;
 pub const MAX_PORTS: usize = 10;
 
@@ -9,28 +11,6 @@ pub type Name = [u8; NAME_LEN];
 
 c_structs! {
     "infiniband/umad.h"
-
-    /// In a buffer, the numbers up to `lid`, and `flow_label`, are in network order.
-    #[derive(Clone, Copy, Default)]
-    struct ib_mad_addr {
-        qpn: u32,
-        qkey: u32,
-        lid: u16,
-        sl: u8,
-        path_bits: u8,
-        grh_present: u8,
-        gid_index: u8,
-        hop_limit: u8,
-        traffic_class: u8,
-        gid: [u8; 16],
-        flow_label: u32,
-        pkey_index: u16,
-        reserved: [u8; 6],
-    }
-
-    /// The datagram follows it.
-    #[derive(Clone, Copy, Default)]
-    struct ib_user_mad { agent_id: u32, status: u32, timeout_ms: u32, retries: u32, length: u32, addr: ib_mad_addr }
 
     struct umad_port {
         ca_name: Name,
@@ -64,14 +44,6 @@ c_structs! {
 
     struct umad_device_node { next: *mut umad_device_node, ca_name: *mut u8 }
 
-    struct umad_reg_attr {
-        mgmt_class: u8,
-        mgmt_class_version: u8,
-        flags: u32,
-        method_mask: [u64; 2],
-        oui: u32,
-        rmpp_version: u8,
-    }
 }
 
 /// `struct umad_ca_pair` is this twice: for SMPs, and then for other datagrams.

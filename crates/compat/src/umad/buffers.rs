@@ -4,57 +4,10 @@ use std::ffi::c_int;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softib_provider::{Correspondent, Envelope};
-use softib_transport::Address;
-use softib_wire::{Gid, Lid, Qpn};
-
 use super::abi::{ib_mad_addr, ib_user_mad};
 use crate::entry::{Value, given};
 
 pub const HEADER_LEN: usize = size_of::<ib_user_mad>();
-
-impl From<&ib_mad_addr> for Correspondent {
-    fn from(c: &ib_mad_addr) -> Self {
-        let mut address = Address {
-            lid: Lid(u16::from_be(c.lid)),
-            service_level: c.sl,
-            source_path_bits: c.path_bits,
-            ..Address::default()
-        };
-        if c.grh_present != 0 {
-            (address.global, address.source_gid_index, address.gid) =
-                (true, c.gid_index, Gid(c.gid));
-            (address.hop_limit, address.traffic_class) = (c.hop_limit, c.traffic_class);
-            address.flow_label = u32::from_be(c.flow_label);
-        }
-        Self::new(address, Qpn::new(u32::from_be(c.qpn)), c.pkey_index)
-    }
-}
-
-impl ib_user_mad {
-    pub fn of(
-        agent_id: u32,
-        Envelope { peer, status, timeout_ms, retries, .. }: Envelope,
-        length: usize,
-    ) -> Self {
-        let address = peer.address;
-        let addr = ib_mad_addr {
-            qpn: peer.queue_pair.get().to_be(),
-            lid: address.lid.0.to_be(),
-            sl: address.service_level,
-            path_bits: address.source_path_bits,
-            grh_present: address.global.into(),
-            gid_index: address.source_gid_index,
-            hop_limit: address.hop_limit,
-            traffic_class: address.traffic_class,
-            gid: address.gid.0,
-            flow_label: address.flow_label.to_be(),
-            pkey_index: peer.pkey_index,
-            ..ib_mad_addr::default()
-        };
-        Self { agent_id, status, timeout_ms, retries, length: (HEADER_LEN + length) as u32, addr }
-    }
-}
 
 entry! {
     data fn umad_size() -> isize {

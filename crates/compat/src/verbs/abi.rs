@@ -4,6 +4,10 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 
+pub use softib_provider::abi::verbs::{
+    RawGid, ibv_ah_attr, ibv_async_event, ibv_device_attr, ibv_port_attr, ibv_qp_attr, ibv_qp_cap,
+    ibv_srq_attr, ibv_wc,
+};
 use softib_transport::Segment;
 
 use super::completions::{Channel, CompletionQueue};
@@ -21,10 +25,6 @@ pub type Function = *const ();
 
 /// The program's own pointer, which it may change at any time.
 pub type UserContext = Cell<*mut c_void>;
-
-#[derive(Clone, Copy, Default)]
-#[repr(C, align(8))]
-pub struct RawGid(pub [u8; 16]);
 
 c_structs! {
     "infiniband/verbs.h"
@@ -98,46 +98,6 @@ c_structs! {
         context: ibv_context,
     }
 
-    struct ibv_device_attr {
-        fw_ver: [u8; 64],
-        node_guid: u64,
-        sys_image_guid: u64,
-        max_mr_size: u64,
-        page_size_cap: u64,
-        vendor_id: u32,
-        vendor_part_id: u32,
-        hw_ver: u32,
-        max_qp: u32,
-        max_qp_wr: u32,
-        device_cap_flags: u32,
-        max_sge: u32,
-        max_sge_rd: u32,
-        max_cq: u32,
-        max_cqe: u32,
-        max_mr: u32,
-        max_pd: u32,
-        max_qp_rd_atom: u32,
-        max_ee_rd_atom: u32,
-        max_res_rd_atom: u32,
-        max_qp_init_rd_atom: u32,
-        max_ee_init_rd_atom: u32,
-        atomic_cap: u32,
-        _end_to_end: [u32; 2],
-        max_mw: u32,
-        _raw: [u32; 2],
-        max_mcast_grp: u32,
-        max_mcast_qp_attach: u32,
-        max_total_mcast_qp_attach: u32,
-        max_ah: u32,
-        _fast_regions: [u32; 2],
-        max_srq: u32,
-        max_srq_wr: u32,
-        max_srq_sge: u32,
-        max_pkeys: u16,
-        local_ca_ack_delay: u8,
-        phys_port_cnt: u8,
-    }
-
     struct ibv_device_attr_ex {
         orig_attr: ibv_device_attr,
         comp_mask: u32,
@@ -154,36 +114,8 @@ c_structs! {
         phys_port_cnt_ex: u32,
     }
 
-    struct ibv_port_attr {
-        state: u32,
-        max_mtu: u32,
-        active_mtu: u32,
-        gid_tbl_len: u32,
-        port_cap_flags: u32,
-        max_msg_sz: u32,
-        bad_pkey_cntr: u32,
-        qkey_viol_cntr: u32,
-        pkey_tbl_len: u16,
-        lid: u16,
-        sm_lid: u16,
-        lmc: u8,
-        max_vl_num: u8,
-        sm_sl: u8,
-        subnet_timeout: u8,
-        init_type_reply: u8,
-        active_width: u8,
-        active_speed: u8,
-        phys_state: u8,
-        link_layer: u8,
-        flags: u8,
-        port_cap_flags2: u16,
-        _padding: u16,
-    }
-
     #[derive(Clone, Copy)]
     struct ibv_gid_entry { gid: RawGid, gid_index: u32, port_num: u32, gid_type: u32, ndev_ifindex: u32 }
-
-    struct ibv_async_event { element: usize, event_type: u32 }
 
     struct ibv_pd { context: Object<Context>, handle: u32 }
 
@@ -195,20 +127,6 @@ c_structs! {
         handle: u32,
         lkey: u32,
         rkey: u32,
-    }
-
-    #[derive(Clone, Copy, Default)]
-    struct ibv_global_route { dgid: RawGid, flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8 }
-
-    #[derive(Clone, Copy, Default)]
-    struct ibv_ah_attr {
-        grh: ibv_global_route,
-        dlid: u16,
-        sl: u8,
-        src_path_bits: u8,
-        static_rate: u8,
-        is_global: u8,
-        port_num: u8,
     }
 
     struct ibv_ah { context: Object<Context>, pd: Object<Domain>, handle: u32 }
@@ -257,25 +175,6 @@ c_structs! {
         parent_domain: Object<Domain>,
     }
 
-    #[derive(Clone, Copy, Default)]
-    struct ibv_wc {
-        wr_id: u64,
-        status: u32,
-        opcode: u32,
-        vendor_err: u32,
-        byte_len: u32,
-        imm_data: u32,
-        qp_num: u32,
-        src_qp: u32,
-        wc_flags: u32,
-        pkey_index: u16,
-        slid: u16,
-        sl: u8,
-        dlid_path_bits: u8,
-    }
-
-    struct ibv_srq_attr { max_wr: u32, max_sge: u32, srq_limit: u32 }
-
     struct ibv_srq_init_attr { srq_context: *mut c_void, attr: ibv_srq_attr }
 
     struct ibv_srq {
@@ -287,9 +186,6 @@ c_structs! {
         cond: CCondition,
         events_completed: u32,
     }
-
-    #[derive(Clone, Copy, Default)]
-    struct ibv_qp_cap { max_send_wr: u32, max_recv_wr: u32, max_send_sge: u32, max_recv_sge: u32, max_inline_data: u32 }
 
     #[derive(Clone, Copy)]
     struct ibv_qp_init_attr {
@@ -316,36 +212,6 @@ c_structs! {
         create_flags: u32,
         _ethernet: [u32; 11],
         send_ops_flags: u64,
-    }
-
-    #[derive(Default)]
-    struct ibv_qp_attr {
-        qp_state: u32,
-        cur_qp_state: u32,
-        path_mtu: u32,
-        path_mig_state: u32,
-        qkey: u32,
-        rq_psn: u32,
-        sq_psn: u32,
-        dest_qp_num: u32,
-        qp_access_flags: u32,
-        cap: ibv_qp_cap,
-        ah_attr: ibv_ah_attr,
-        alt_ah_attr: ibv_ah_attr,
-        pkey_index: u16,
-        alt_pkey_index: u16,
-        en_sqd_async_notify: u8,
-        sq_draining: u8,
-        max_rd_atomic: u8,
-        max_dest_rd_atomic: u8,
-        min_rnr_timer: u8,
-        port_num: u8,
-        timeout: u8,
-        retry_cnt: u8,
-        rnr_retry: u8,
-        alt_port_num: u8,
-        alt_timeout: u8,
-        rate_limit: u32,
     }
 
     struct ibv_qp {

@@ -4,7 +4,7 @@ use softib_provider::{Errno, Error, Result};
 use softib_transport::{Address, CompletionFlags};
 use softib_wire::{Gid, GlobalRoute, Lid};
 
-use super::abi::{RawGid, ibv_ah, ibv_ah_attr, ibv_global_route, ibv_wc};
+use super::abi::{ibv_ah, ibv_ah_attr, ibv_wc};
 use super::devices::Context;
 use super::domains::{Domain, Users};
 use crate::entry::{Code, Object, Out, Value, given};
@@ -14,46 +14,6 @@ pub struct AddressHandle {
     c: ibv_ah,
     pub inner: Box<dyn softib_provider::AddressHandle>,
     _domain: Users,
-}
-
-impl From<&ibv_ah_attr> for Address {
-    fn from(c: &ibv_ah_attr) -> Self {
-        let grh = if c.is_global != 0 { c.grh } else { ibv_global_route::default() };
-        Self {
-            lid: Lid(c.dlid),
-            port: c.port_num,
-            service_level: c.sl,
-            source_path_bits: c.src_path_bits,
-            static_rate: c.static_rate,
-            global: c.is_global != 0,
-            source_gid_index: grh.sgid_index,
-            gid: Gid(grh.dgid.0),
-            flow_label: grh.flow_label,
-            hop_limit: grh.hop_limit,
-            traffic_class: grh.traffic_class,
-            padding: [0; _],
-        }
-    }
-}
-
-impl From<&Address> for ibv_ah_attr {
-    fn from(address: &Address) -> Self {
-        Self {
-            grh: ibv_global_route {
-                dgid: RawGid(address.gid.0),
-                flow_label: address.flow_label,
-                sgid_index: address.source_gid_index,
-                hop_limit: address.hop_limit,
-                traffic_class: address.traffic_class,
-            },
-            dlid: address.lid.0,
-            sl: address.service_level,
-            src_path_bits: address.source_path_bits,
-            static_rate: address.static_rate,
-            is_global: address.global.into(),
-            port_num: address.port,
-        }
-    }
 }
 
 type RawHeader = [u8; GlobalRoute::LEN];

@@ -6,7 +6,8 @@ use std::ptr::NonNull;
 
 use softib_provider::{Errno, Error};
 
-use super::memory::{Domain, Region, ibv_reg_mr};
+use super::domains::Domain;
+use super::memory::{Region, ibv_reg_mr};
 use crate::entry::{Object, Out, given};
 
 /// `struct ibv_buf`, which is opaque. It is ordinary memory.

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::UNIX_EPOCH;
 
 use softib_provider::{Errno, Error, Result};
-use softib_transport::{Completion, CompletionFlags};
+use softib_transport::Completion;
 
 use super::abi::{
     Function, ibv_comp_channel, ibv_cq_ex, ibv_cq_init_attr_ex, ibv_modify_cq_attr, ibv_wc,
@@ -36,37 +36,6 @@ pub struct CompletionQueue {
     current: Cell<ibv_wc>,
     time: Cell<u64>,
     _domain: Option<Users>,
-}
-
-impl From<&Completion> for ibv_wc {
-    #[inline]
-    fn from(completion: &Completion) -> Self {
-        Self {
-            wr_id: completion.id,
-            status: completion.status as u32,
-            opcode: completion.kind as u32,
-            vendor_err: 0,
-            byte_len: completion.length,
-            imm_data: if completion.flags.contains(CompletionFlags::INVALIDATED) {
-                completion.immediate
-            } else {
-                completion.immediate.to_be()
-            },
-            qp_num: completion.queue_pair.get(),
-            src_qp: if completion.flags.contains(CompletionFlags::SHARED) {
-                0
-            } else {
-                completion.source.get()
-            },
-            wc_flags: (completion.flags - CompletionFlags::SOLICITED - CompletionFlags::SHARED)
-                .bits()
-                .into(),
-            pkey_index: completion.pkey_index.into(),
-            slid: completion.source_lid.0,
-            sl: completion.service_level,
-            dlid_path_bits: completion.path_bits,
-        }
-    }
 }
 
 /// The function that reads one field of the current completion.

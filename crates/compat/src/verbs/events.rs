@@ -1,6 +1,7 @@
 //! Asynchronous events.
 
-use softib_provider::{AsyncEvent, Errno, EventKind, PortEvent};
+use softib_provider::abi::verbs::{EVENTS, PORT_EVENTS, Subject};
+use softib_provider::{AsyncEvent, Errno};
 
 use super::abi::ibv_async_event;
 use super::completions::CompletionQueue;
@@ -9,40 +10,6 @@ use super::queue_pairs::QueuePair;
 use super::shared_receives::SharedReceiveQueue;
 use crate::entry::{Object, Out, Value, fail, given};
 use crate::waiting::wait_for;
-
-#[derive(Clone, Copy)]
-enum Subject {
-    Device,
-    CompletionQueue,
-    QueuePair,
-    SharedReceiveQueue,
-}
-
-/// Each event, its value in `enum ibv_event_type`, and what it names.
-const EVENTS: [(EventKind, u32, Subject); 12] = [
-    (EventKind::CompletionQueueError, 0, Subject::CompletionQueue),
-    (EventKind::WorkQueueCatastrophe, 1, Subject::QueuePair),
-    (EventKind::InvalidRequest, 2, Subject::QueuePair),
-    (EventKind::AccessViolation, 3, Subject::QueuePair),
-    (EventKind::CommunicationEstablished, 4, Subject::QueuePair),
-    (EventKind::SendQueueDrained, 5, Subject::QueuePair),
-    (EventKind::PathMigrated, 6, Subject::QueuePair),
-    (EventKind::PathMigrationFailed, 7, Subject::QueuePair),
-    (EventKind::InternalError, 8, Subject::Device),
-    (EventKind::ReceiveQueueCatastrophe, 14, Subject::SharedReceiveQueue),
-    (EventKind::ReceiveLimitReached, 15, Subject::SharedReceiveQueue),
-    (EventKind::LastReceiveReached, 16, Subject::QueuePair),
-];
-
-const PORT_EVENTS: [(PortEvent, u32); 7] = [
-    (PortEvent::Active, 9),
-    (PortEvent::Down, 10),
-    (PortEvent::Lid, 11),
-    (PortEvent::Pkeys, 12),
-    (PortEvent::Manager, 13),
-    (PortEvent::Reregister, 17),
-    (PortEvent::Gid, 18),
-];
 
 fn event_type(event: AsyncEvent) -> Option<u32> {
     let of_port = PORT_EVENTS.iter().find(|(port, _)| port.code() == (event.kind, event.subtype));

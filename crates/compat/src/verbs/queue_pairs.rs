@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use softib_provider::abi::verbs::attributes;
+pub use softib_provider::abi::verbs::{c_attributes, state};
 use softib_provider::{Capacity, Error, QueuePairSetup, QueueSize, Result};
-use softib_transport::{Access, AttributeMask, Attributes, Migration, State};
-use softib_wire::{Gid, Lid, Mtu, Psn, Qpn, Service};
+use softib_transport::{AttributeMask, State};
+use softib_wire::{Gid, Lid, Service};
 
-use super::abi::{
-    ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_ex, ibv_qp_init_attr, ibv_qp_init_attr_ex,
-};
+use super::abi::{ibv_qp, ibv_qp_attr, ibv_qp_ex, ibv_qp_init_attr, ibv_qp_init_attr_ex};
 use super::devices::Context;
 use super::domains::{Domain, Users};
 use super::work_builder::{self, WorkBuilder};
@@ -84,18 +84,6 @@ pub fn service(qp_type: u32) -> Result<Service> {
     }
 }
 
-impl From<Capacity> for ibv_qp_cap {
-    fn from(Capacity { send, receive, inline }: Capacity) -> Self {
-        Self {
-            max_send_wr: send.depth,
-            max_recv_wr: receive.depth,
-            max_send_sge: send.segments,
-            max_recv_sge: receive.segments,
-            max_inline_data: inline,
-        }
-    }
-}
-
 /// Puts the capacity that was granted into `setup`.
 fn create(
     pd: Object<Domain>,
@@ -125,100 +113,6 @@ fn create(
         setup.cap = inner.capacity().into();
         Ok(QueuePair { builder, ..QueuePair::new(domain.c.context, pd, setup, service, inner) })
     })
-}
-
-pub fn state(value: u32) -> Result<State> {
-    use State::*;
-    let states = [Reset, Init, ReadyToReceive, ReadyToSend, SendQueueDrain, SendQueueError, Error];
-    let found = states.into_iter().find(|state| *state as u32 == value);
-    found.ok_or_else(|| {
-        softib_provider::Error::invalid(format!("there is no queue pair state {value}"))
-    })
-}
-
-/// Fields that `mask` leaves out may hold anything, and are not read.
-fn attributes(c: &ibv_qp_attr, mask: AttributeMask) -> Result<Attributes> {
-    let mut new = Attributes::default();
-    for field in mask {
-        match field {
-            AttributeMask::STATE => new.state = state(c.qp_state)?,
-            AttributeMask::CUR_STATE => new.assumed_state = state(c.cur_qp_state)?,
-            AttributeMask::EN_SQD_ASYNC_NOTIFY => {
-                new.notify_when_drained = c.en_sqd_async_notify != 0
-            }
-            AttributeMask::ACCESS_FLAGS => {
-                new.access = Access::from_bits_truncate(c.qp_access_flags)
-            }
-            AttributeMask::PKEY_INDEX => new.pkey_index = c.pkey_index,
-            AttributeMask::PORT => new.port = c.port_num,
-            AttributeMask::QKEY => new.qkey = c.qkey,
-            AttributeMask::AV => new.address = (&c.ah_attr).into(),
-            AttributeMask::PATH_MTU => {
-                let unknown =
-                    || Error::invalid(format!("{} is not the code of an MTU", c.path_mtu));
-                new.mtu = Mtu::from_code(c.path_mtu).ok_or_else(unknown)?;
-            }
-            AttributeMask::TIMEOUT => new.timeout = c.timeout,
-            AttributeMask::RETRY_CNT => new.retry_count = c.retry_cnt,
-            AttributeMask::RNR_RETRY => new.rnr_retry = c.rnr_retry,
-            AttributeMask::RQ_PSN => new.receive_psn = Psn::new(c.rq_psn),
-            AttributeMask::SQ_PSN => new.send_psn = Psn::new(c.sq_psn),
-            AttributeMask::MIN_RNR_TIMER => new.min_rnr_timer = c.min_rnr_timer,
-            AttributeMask::MAX_QP_RD_ATOMIC => new.initiator_depth = c.max_rd_atomic,
-            AttributeMask::MAX_DEST_RD_ATOMIC => new.responder_depth = c.max_dest_rd_atomic,
-            AttributeMask::DEST_QPN => new.destination = Qpn::new(c.dest_qp_num),
-            AttributeMask::ALT_PATH if c.alt_port_num != c.alt_ah_attr.port_num => {
-                return Err(Error::invalid("the alternate path names two ports"));
-            }
-            AttributeMask::ALT_PATH => {
-                (new.alternate, new.alternate_pkey_index) =
-                    ((&c.alt_ah_attr).into(), c.alt_pkey_index);
-                new.alternate_timeout = c.alt_timeout;
-            }
-            AttributeMask::PATH_MIG_STATE => {
-                let known = [Migration::Migrated, Migration::Rearm, Migration::Armed]
-                    .get(c.path_mig_state as usize);
-                new.migration = *known.ok_or_else(|| {
-                    Error::invalid(format!("there is no migration state {}", c.path_mig_state))
-                })?;
-            }
-            _ if !AttributeMask::all().contains(field) => {
-                return Err(Error::unsupported(&format!("the attributes {:#x}", field.bits())));
-            }
-            _ => {}
-        }
-    }
-    Ok(new)
-}
-
-pub fn c_attributes(found: &Attributes, cap: ibv_qp_cap) -> ibv_qp_attr {
-    ibv_qp_attr {
-        qp_state: found.state as u32,
-        cur_qp_state: found.state as u32,
-        path_mtu: found.mtu as u32,
-        qkey: found.qkey,
-        rq_psn: found.receive_psn.get(),
-        sq_psn: found.send_psn.get(),
-        dest_qp_num: found.destination.get(),
-        qp_access_flags: found.access.bits(),
-        cap,
-        ah_attr: (&found.address).into(),
-        pkey_index: found.pkey_index,
-        path_mig_state: found.migration as u32,
-        alt_ah_attr: (&found.alternate).into(),
-        alt_pkey_index: found.alternate_pkey_index,
-        alt_port_num: found.alternate.port,
-        alt_timeout: found.alternate_timeout,
-        sq_draining: found.draining.into(),
-        max_rd_atomic: found.initiator_depth,
-        max_dest_rd_atomic: found.responder_depth,
-        min_rnr_timer: found.min_rnr_timer,
-        port_num: found.port,
-        timeout: found.timeout,
-        retry_cnt: found.retry_count,
-        rnr_retry: found.rnr_retry,
-        ..ibv_qp_attr::default()
-    }
 }
 
 entry! {

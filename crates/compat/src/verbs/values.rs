@@ -57,5 +57,5 @@ fn shared_types_have_the_values_and_layouts_of_the_installed_header() {
             .iter_names()
             .map(|(name, bit)| (format!("IBV_SEND_{name}"), bit.bits().into())),
     );
-    crate::layout::assert_in_c("infiniband/verbs.h", facts);
+    softib_provider::abi::assert_in_c("infiniband/verbs.h", facts);
 }

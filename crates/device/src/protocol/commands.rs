@@ -53,6 +53,7 @@ commands! {
     41 CreateEventQueue -> Created;
     42 MapEvents -> ();
     43 VendorCall -> ();
+    44 ModifyPort -> ();
 }
 
 /// The daemon's name for an object. It is unique in the fabric and is checked on every use.
@@ -221,6 +222,8 @@ records! {
         interface: u32,
     }
 
+    /// `set` and `clear` are capability bits. `zeroed` are the counts of bad P_Keys and Q_Keys.
+    struct ModifyPort { port: QueryPort, set: u32, clear: u32, zeroed: [bool; 2], padding: [u8; 6] }
     /// For both, the reply's trailer is the whole table.
     struct QueryGids { port: QueryPort }
     struct QueryPkeys { port: QueryPort }

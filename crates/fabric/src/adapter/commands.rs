@@ -69,6 +69,7 @@ impl Adapters {
             QueryPkeys::CODE => {
                 done().with_trailer(self.queried_port(decode::<QueryPkeys>(request)?.port)?.pkeys())
             }
+            ModifyPort::CODE => self.modify_port(decode(request)?).map(|()| done())?,
             OpenMadPort::CODE => self.open_mad_port(decode(request)?)?,
             RegisterAgent::CODE => Message::reply(&self.register_agent(decode(request)?)?),
             UnregisterAgent::CODE => self.unregister_agent(decode(request)?).map(|()| done())?,

@@ -3,9 +3,10 @@
 use std::time::Instant;
 
 use rustc_hash::FxHashSet;
-use softib_device::Result;
-use softib_device::protocol::{Command, Handle, Message, PublishController};
+use softib_device::protocol::{Command, Handle, Message, ModifyPort, PublishController};
 use softib_device::shared::PortEvent;
+use softib_device::{Error, Result};
+use softib_wire::mad::sm::{capability, port_info};
 use softib_wire::mad::{self, class};
 use softib_wire::{Packet, Qpn};
 
@@ -117,6 +118,31 @@ impl Adapters {
             self.connections.lose_memberships(|port| upset.contains(&port));
         }
         self.raise_port_events(events);
+    }
+
+    pub(super) fn modify_port(
+        &mut self,
+        ModifyPort { port, set, clear, zeroed, .. }: ModifyPort,
+    ) -> Result<()> {
+        const SNMP: u32 = 1 << 17;
+        let port = self.subnet.find_adapter(port.device)?.port(port.port);
+        self.subnet.require_port(port)?;
+        let fixed = (set | clear)
+            & !(capability::SUBNET_MANAGER
+                | SNMP
+                | capability::DEVICE_MANAGEMENT
+                | capability::VENDOR_CLASSES);
+        if fixed != 0 {
+            return Err(Error::invalid(format!("the capabilities {fixed:#x} cannot be changed")));
+        }
+        self.subnet.configure(port, |info| {
+            let capabilities = port_info::CAPABILITIES.get(info) as u32 & !clear | set;
+            port_info::CAPABILITIES.set(info, capabilities);
+            let counters =
+                [port_info::PKEY_VIOLATIONS, port_info::QKEY_VIOLATIONS].into_iter().zip(zeroed);
+            counters.filter(|(_, zeroed)| *zeroed).for_each(|(counter, _)| counter.set(info, 0u8));
+        });
+        Ok(())
     }
 
     pub(super) fn publish_controller(

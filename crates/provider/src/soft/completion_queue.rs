@@ -36,6 +36,7 @@ struct Poller {
     /// For the buffers of receives.
     reach: Reach,
     empty_polls: u32,
+    is_destroyed: bool,
 }
 
 pub(super) struct SoftCompletionQueue {
@@ -80,6 +81,7 @@ impl SoftCompletionQueue {
             xrc_queues: FxHashMap::default(),
             reach: Reach::default(),
             empty_polls: 0,
+            is_destroyed: false,
         };
         Ok(Self {
             context,
@@ -160,7 +162,11 @@ impl SoftCompletionQueue {
             xrc_queues,
             reach,
             empty_polls,
+            is_destroyed,
         } = &mut *guard;
+        if *is_destroyed {
+            return Err(Error::closed("completion queue"));
+        }
         while count < most {
             if !spilled.is_empty() {
                 *latest = spilled.pop_front().unwrap_or(*latest);
@@ -327,7 +333,10 @@ impl CompletionQueue for SoftCompletionQueue {
     }
 
     fn destroy(&self) -> Result<Reported> {
-        let destroy = || self.context.destroy(self.handle).map(drop);
+        let destroy = || {
+            let mut poller = lock(&self.poller);
+            self.context.destroy(self.handle).map(|_| poller.is_destroyed = true)
+        };
         let completion_events = match &self.channel {
             Some(channel) => channel.expel(self.handle, destroy)?,
             None => destroy().map(|()| 0)?,

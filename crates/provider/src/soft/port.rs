@@ -4,8 +4,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 
 use softib_device::protocol::{
-    self, CancelMad, Command, Handle, MAX_MESSAGE_LEN, MadMessage, Message, OpenMadPort, QueryGids,
-    QueryPkeys, QueryPort, RegisterAgent, UnregisterAgent,
+    self, CancelMad, Command, Handle, MAX_MESSAGE_LEN, MadMessage, Message, ModifyPort,
+    OpenMadPort, QueryGids, QueryPkeys, QueryPort, RegisterAgent, UnregisterAgent,
 };
 use softib_wire::mad::MAD_LEN;
 use softib_wire::{Gid, Guid, Pkey};
@@ -46,6 +46,16 @@ impl Port for SoftPort {
             .exchange(&QueryPkeys { port: self.port })?
             .1
             .trailer(QueryPkeys::NAME)
+    }
+
+    fn modify(&self, set: u32, clear: u32, zeroed: [bool; 2]) -> Result<()> {
+        self.session.connection.call(&ModifyPort {
+            port: self.port,
+            set,
+            clear,
+            zeroed,
+            padding: [0; _],
+        })
     }
 
     fn open_management(&self) -> Result<Arc<dyn MadPort>> {

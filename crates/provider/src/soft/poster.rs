@@ -110,6 +110,9 @@ impl WorkQueues {
     pub unsafe fn post_sends(self: &Arc<Self>, requests: &[Posting<'_>]) -> Result<()> {
         let poster = &mut *lock(&self.progress.poster);
         requests.iter().take(1).for_each(|first| poster.links.prepare(first));
+        if poster.closing {
+            return Err(Error::closed("queue pair"));
+        }
         if !self.sends.state().accepts_sends() {
             return Err(Error::invalid("the queue pair is not ready to send"));
         }
@@ -259,6 +262,8 @@ impl WorkQueues {
             return Err(Error::invalid("the queue pair takes its receives from a shared queue"));
         }
         if self.sends.state() == State::Reset {
+            // A ring that has been freed reads as that state too.
+            self.receives.check_open()?;
             return Err(Error::invalid("the queue pair is in the Reset state"));
         }
         self.receives.post(id, segments)?;
@@ -291,6 +296,9 @@ impl WorkQueues {
 
     pub fn set_closing(&self, closing: bool) {
         lock(&self.progress.poster).closing = closing;
+        if !self.shares_receives {
+            self.receives.set_closing(closing);
+        }
     }
 
     /// Puts the queue pair in the Error state, for an error that only the library has seen.

@@ -22,6 +22,14 @@ struct Writer {
     depth: u32,
     /// Of the ring that is in use.
     slots: u32,
+    closing: bool,
+}
+
+impl Writer {
+    #[inline(always)]
+    fn check_open(&self) -> Result<()> {
+        if self.closing { Err(Error::closed("receive queue")) } else { Ok(()) }
+    }
 }
 
 struct Ring {
@@ -73,6 +81,7 @@ impl Receives {
             posted: 0,
             depth: size.depth,
             slots: first.shared.slots(),
+            closing: false,
         });
         Ok(Arc::new(Self {
             first,
@@ -112,6 +121,7 @@ impl Receives {
             ));
         }
         let writer = &mut *lock(&self.writer);
+        writer.check_open()?;
         if self.held(writer) >= writer.depth {
             return Err(Error::new(Errno::NOMEM, "the receive queue is full"));
         }
@@ -125,6 +135,14 @@ impl Receives {
         writer.position += 1;
         writer.posted = writer.posted.wrapping_add(1);
         Ok(())
+    }
+
+    pub fn set_closing(&self, closing: bool) {
+        lock(&self.writer).closing = closing;
+    }
+
+    pub fn check_open(&self) -> Result<()> {
+        lock(&self.writer).check_open()
     }
 
     /// Frees the slot of a receive that has ended.
@@ -260,7 +278,8 @@ impl SharedReceiveQueue for SoftSharedReceiveQueue {
     }
 
     fn destroy(&self) -> Result<Reported> {
-        self.context.destroy(self.handle)?;
+        self.receives.set_closing(true);
+        self.context.destroy(self.handle).inspect_err(|_| self.receives.set_closing(false))?;
         self.completions
             .iter()
             .for_each(|queue| queue.set_xrc_queue(Qpn::new(self.handle.0), None));

@@ -1,0 +1,187 @@
+//! Listeners.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex};
+
+use softib_provider::cm::{CmEventKind, CmOption, Pattern};
+use softib_provider::lock;
+use softib_wire::{Lid, Service};
+
+use super::{
+    Address, ConnectOptions, Connection, Handshake, Identifier, ListenOptions, Peer, RouteOptions,
+};
+use crate::error::{Public, require};
+use crate::source::{Hub, Sealed};
+use crate::tree::Owned;
+use crate::{Error, ErrorKind, Fabric, QueuePairOptions, Result, Source, Transport};
+
+/// Its items are connections whose request has come. Dropping it refuses those that still wait.
+#[doc(alias = "ib_cm_cancel")]
+pub struct Listener {
+    owned: Owned<Identifier>,
+    fabric: Fabric,
+    address: Address,
+    /// Those that a cancelled `accept_async` has left half done.
+    begun: Mutex<Vec<Arc<Handshake>>>,
+}
+
+pub(super) fn first_address(addresses: impl ToSocketAddrs) -> Result<SocketAddr> {
+    let all: Vec<_> = addresses
+        .to_socket_addrs()
+        .map_err(|error| Error::invalid(format!("cannot resolve the address: {error}")))?
+        .collect();
+    // So that two ends that both name `localhost` agree.
+    all.into_iter()
+        .min_by_key(SocketAddr::is_ipv6)
+        .ok_or_else(|| Error::of(ErrorKind::NotFound, "the name has no address"))
+}
+
+impl Fabric {
+    /// Listens for reliable connections. A port of zero is for the fabric to choose.
+    #[doc(alias = "rdma_listen")]
+    pub fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
+        self.listen_with(first_address(address)?, &ListenOptions::default())
+    }
+
+    /// Listens for any kind of request, at any kind of address.
+    #[doc(alias = "ib_cm_listen")]
+    pub fn listen_with(
+        &self,
+        address: impl Into<Address>,
+        options: &ListenOptions,
+    ) -> Result<Listener> {
+        let (address, transport) = (address.into(), options.transport);
+        let is_service = matches!(address, Address::Service { .. });
+        require!(
+            is_service || (options.lid.is_none() && options.compare.is_none()),
+            "only a listener for a service id can be narrowed"
+        );
+        let pattern = match &options.compare {
+            Some((offset, bytes)) => Pattern::of(*offset, bytes).ok_or_else(|| {
+                Error::invalid(format!(
+                    "{} bytes at {offset} reach past a request's data",
+                    bytes.len()
+                ))
+            })?,
+            None => Pattern::ANY,
+        };
+        let owned = self.0.child(|root, _| {
+            Identifier::create(root, |channel| {
+                channel.create_id(address.space(transport), transport.service(), true)
+            })
+        })?;
+        let ends = owned.with(|Identifier { id, .. }| {
+            let listen = || {
+                id.set_option(CmOption::ReuseAddress, 1)?;
+                id.bind(address.inner())?;
+                id.listen(options.backlog, pattern, Lid(options.lid.unwrap_or(0)))
+            };
+            listen().public()
+        })?;
+        Ok(Listener {
+            owned,
+            fabric: self.clone(),
+            address: Address::of(ends.local),
+            begun: Mutex::default(),
+        })
+    }
+}
+
+/// A requester that gives up is no reason for an accept to fail.
+fn unless_abandoned(outcome: Result<Peer>) -> Option<Result<Peer>> {
+    Some(outcome)
+        .filter(|outcome| !outcome.as_ref().is_err_and(|error| error.rejection().is_some()))
+}
+
+impl Listener {
+    /// With the port that was chosen.
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    fn begin(request: Connection) -> Result<Arc<Handshake>> {
+        request.establish(&QueuePairOptions::default(), &ConnectOptions::default()).map(Arc::new)
+    }
+
+    /// Waits for a request, accepts it with the default options, and waits for the peer to confirm.
+    pub fn accept(&self) -> Result<Peer> {
+        loop {
+            let begun = lock(&self.begun).pop();
+            let handshake = begun.map_or_else(|| Self::begin(self.wait()?), Ok)?;
+            if let Some(outcome) = unless_abandoned(handshake.wait()) {
+                return outcome;
+            }
+        }
+    }
+
+    /// Like [`Listener::accept`]. If the future is dropped, the next call goes on where it was.
+    #[cfg(feature = "tokio")]
+    pub async fn accept_async(&self) -> Result<Peer> {
+        struct Unfinished<'a>(&'a Listener, Option<Arc<Handshake>>);
+        impl Drop for Unfinished<'_> {
+            fn drop(&mut self) {
+                lock(&self.0.begun).extend(self.1.take());
+            }
+        }
+        loop {
+            let begun = lock(&self.begun).pop();
+            let handshake = match begun {
+                Some(handshake) => handshake,
+                None => Self::begin(self.next().await?)?,
+            };
+            let mut unfinished = Unfinished(self, Some(handshake.clone()));
+            let outcome = handshake.next().await;
+            unfinished.1 = None;
+            if let Some(outcome) = unless_abandoned(outcome) {
+                return outcome;
+            }
+        }
+    }
+}
+
+impl Sealed for Listener {
+    fn hub(&self) -> &Hub {
+        &self.owned.hub
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.owned.value.channel.descriptor())
+    }
+}
+
+impl Source for Listener {
+    type Item = Connection;
+
+    fn poll(&self) -> Result<Option<Connection>> {
+        while let Some(mut received) = self.owned.with(|open| open.channel.next_event().public())? {
+            if received.event.kind == CmEventKind::DeviceRemoved {
+                return Err(Error::of(
+                    ErrorKind::Unavailable,
+                    "the listener's adapter has been removed",
+                ));
+            }
+            let Some(id) = received.new_id.take() else { continue };
+            let moved = self.fabric.0.child(|root, _| {
+                Identifier::create(root, |channel| id.move_to(channel).map(|_| id.clone()))
+            });
+            let transport = match received.event.terms.service {
+                Service::Ud => Transport::Datagram,
+                Service::Uc => Transport::Unreliable,
+                Service::Rc | Service::Xrc => Transport::Reliable,
+            };
+            let owned = moved.inspect_err(|_| _ = id.destroy())?;
+            let connection = Connection {
+                owned,
+                fabric: self.fabric.clone(),
+                transport,
+                route: RouteOptions::default(),
+                known: Mutex::default(),
+            };
+            return connection.digest(&*id, received).map(|_| Some(connection));
+        }
+        Ok(None)
+    }
+}
+
+debug_as!(Listener(this => this.address));

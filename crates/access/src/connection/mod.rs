@@ -1,0 +1,412 @@
+//! The connection manager.
+
+mod listener;
+mod options;
+mod peer;
+
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex};
+
+use softib_provider::cm::{
+    CmChannel, CmEvent, CmEventKind, CmId, Ends, Patience, Received, SocketAddress, Terms,
+};
+use softib_provider::lock;
+use softib_wire::mad::cm::reason;
+use softib_wire::{Qpn, Service};
+
+pub use self::listener::Listener;
+pub use self::options::{Address, ConnectOptions, ListenOptions, RouteOptions};
+pub use self::peer::{Handshake, Peer};
+use crate::error::{Public, require};
+use crate::fabric::Root;
+use crate::management::PathRecord;
+use crate::source::{Hub, Sealed};
+use crate::tree::{Owned, Rank, Resource};
+use crate::{
+    Destination, Device, Error, ErrorKind, Fabric, Path, QueuePair, Result, Source, Transport,
+};
+
+/// An id, with a channel to itself.
+struct Identifier {
+    channel: Arc<dyn CmChannel>,
+    id: Arc<dyn CmId>,
+}
+
+impl Identifier {
+    fn create(
+        root: &Root,
+        make: impl FnOnce(&dyn CmChannel) -> softib_provider::Result<Arc<dyn CmId>>,
+    ) -> Result<Self> {
+        let channel = root.provider.create_cm_channel().public()?;
+        Ok(Self { id: make(&*channel).inspect_err(|_| _ = channel.destroy()).public()?, channel })
+    }
+}
+
+impl Resource for Identifier {
+    const NAME: &str = "connection";
+    const RANK: Rank = Rank::Service;
+
+    fn release(&self) -> Result<()> {
+        self.id.destroy().and_then(|_| self.channel.destroy()).public()
+    }
+}
+
+/// A step in the life of a [`Connection`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ConnectionEventKind {
+    /// The way to the listener is known. A queue pair can be attached, and the request made.
+    RouteResolved,
+    /// Of two peers that have each made a request, this is the one to accept.
+    Requested,
+    /// The peer has accepted. Confirm, or reject.
+    Replied,
+    /// The peer has confirmed, or has answered a lookup.
+    Established,
+    /// The peer has refused, or has not answered.
+    Rejected,
+    /// The peer has asked for more time.
+    Delayed,
+    /// The peer is ending the connection. Agree by disconnecting.
+    DisconnectRequested,
+    /// This end's request to disconnect has been answered, or has timed out.
+    Disconnected,
+    /// No packet of the connection is on its way any more, so its queue pair can be used again.
+    TimeWaitOver,
+    /// The peer proposes an alternate path, and waits for the answer.
+    AlternateProposed,
+    /// With a status of zero, the alternate path is loaded.
+    AlternateAnswered,
+}
+
+/// What the peer has said, or has failed to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ConnectionEvent {
+    /// Which step it is.
+    pub kind: ConnectionEventKind,
+    /// The reason of a rejection, or the status of an answer.
+    pub status: u16,
+    /// No answer came.
+    pub timed_out: bool,
+    /// The message's whole field of private data, which has zeros after what the peer gave.
+    pub data: Vec<u8>,
+    /// The additional information of a rejection, or of an answer about a path.
+    pub details: Vec<u8>,
+    /// The path that is proposed.
+    pub path: Option<Path>,
+}
+
+#[derive(Default)]
+struct Known {
+    ends: Ends,
+    theirs: Terms,
+    data: Vec<u8>,
+    /// Of the queue pair that is attached.
+    ours: Option<(Qpn, u32)>,
+    read_depth: u8,
+    is_requested: bool,
+    is_resolved: bool,
+    is_leaving: bool,
+}
+
+/// One end of a connection, from the first message of its handshake to the last of its end.
+///
+/// Each message is a method here and an event at the peer. [`Connection::establish`] takes care of the
+/// usual ones. Dropping it rejects a handshake, or disconnects.
+pub struct Connection {
+    owned: Owned<Identifier>,
+    fabric: Fabric,
+    transport: Transport,
+    route: RouteOptions,
+    known: Mutex<Known>,
+}
+
+impl Fabric {
+    /// Starts to find the way to a listener. The first event is [`ConnectionEventKind::RouteResolved`].
+    pub fn resolve(
+        &self,
+        destination: impl Into<Address>,
+        options: &RouteOptions,
+    ) -> Result<Connection> {
+        let (destination, transport) = (destination.into(), options.transport);
+        let owned = self.0.child(|root, _| {
+            Identifier::create(root, |channel| {
+                channel.create_id(destination.space(transport), transport.service(), true)
+            })
+        })?;
+        let connection = Connection {
+            owned,
+            fabric: self.clone(),
+            transport,
+            route: options.clone(),
+            known: Mutex::default(),
+        };
+        let of_path =
+            options.paths.first().filter(|_| matches!(destination, Address::Service { .. }));
+        let source = options.source.or(of_path.map(|path| Address::Service {
+            gid: path.source_gid,
+            id: 0,
+            pkey: path.pkey,
+        }));
+        connection
+            .call(|id| {
+                id.resolve_address(
+                    source.map_or_else(SocketAddress::default, Address::inner),
+                    destination.inner(),
+                )
+            })
+            .map(|()| connection)
+    }
+}
+
+impl Connection {
+    /// The reason of a rejection that a program has made for reasons of its own.
+    pub const CONSUMER_REASON: u16 = reason::CONSUMER;
+
+    fn call(&self, call: impl FnOnce(&dyn CmId) -> softib_provider::Result<()>) -> Result<()> {
+        self.owned.with(|open| call(&*open.id).public())
+    }
+
+    /// The adapter that its queue pair must be on. It is known once the route is resolved.
+    pub fn device(&self) -> Result<Device> {
+        let guid = lock(&self.known).ends.device.0;
+        require!(guid != 0, "the connection's route is not resolved yet");
+        self.fabric.device(guid)
+    }
+
+    /// This end's address and the peer's.
+    pub fn addresses(&self) -> (Address, Address) {
+        let ends = lock(&self.known).ends;
+        (Address::of(ends.local), Address::of(ends.peer))
+    }
+
+    /// The way to the peer's queue pair. For a lookup, it is what was found.
+    pub fn destination(&self) -> Destination {
+        let Known { ends, theirs, .. } = &*lock(&self.known);
+        Destination::new(Path::of(&ends.path.address), theirs.queue_pair.get(), theirs.qkey)
+    }
+
+    /// The private data of the peer's request or reply, with zeros after it.
+    pub fn data(&self) -> Vec<u8> {
+        lock(&self.known).data.clone()
+    }
+
+    /// From now on the handshake takes `queue_pair`, which must be new or reset, through its states.
+    /// The answer to a lookup names it.
+    pub fn attach(&self, queue_pair: &QueuePair) -> Result<()> {
+        let (adapter, transport) = (queue_pair.domain().adapter(), queue_pair.transport());
+        require!(
+            transport == self.transport,
+            "the queue pair is {transport:?}, and the connection {:?}",
+            self.transport
+        );
+        require!(adapter.fabric.0.id == self.fabric.0.id, "the queue pair is of another fabric");
+        require!(
+            adapter.context().info().guid == lock(&self.known).ends.device,
+            "the queue pair is not on the adapter that the route leaves by"
+        );
+        if transport != Transport::Datagram {
+            self.owned.with(|open| {
+                queue_pair.owned.with(|theirs| open.id.manage(&*theirs.inner).public())
+            })?;
+        }
+        let known = &mut *lock(&self.known);
+        (known.ours, known.read_depth) = (
+            Some((Qpn::new(queue_pair.number()), queue_pair.options.qkey)),
+            adapter.limits().read_depth,
+        );
+        Ok(())
+    }
+
+    fn terms(&self, options: &ConnectOptions, is_reply: bool) -> Result<Terms> {
+        let known = lock(&self.known);
+        require!(
+            known.ours.is_some() || (self.transport == Transport::Datagram && !is_reply),
+            "no queue pair is attached"
+        );
+        let ((queue_pair, qkey), theirs) = (known.ours.unwrap_or_default(), known.theirs);
+        let most = |theirs: u8| {
+            if self.transport != Transport::Reliable {
+                0
+            } else if is_reply {
+                known.read_depth.min(theirs)
+            } else {
+                known.read_depth.min(16)
+            }
+        };
+        let initiator_depth = options.initiator_depth.unwrap_or(most(theirs.responder_depth));
+        require!(
+            !is_reply || initiator_depth <= theirs.responder_depth,
+            "an initiator depth of {initiator_depth} is above the {} that the requester allows",
+            theirs.responder_depth
+        );
+        let (responder_depth, service): (_, Service) = (
+            options.responder_depth.unwrap_or(most(theirs.initiator_depth)),
+            self.transport.service(),
+        );
+        let ConnectOptions { retry_count, rnr_retry, .. } = *options;
+        Ok(Terms {
+            queue_pair,
+            qkey,
+            service,
+            initiator_depth,
+            responder_depth,
+            retry_count,
+            rnr_retry,
+            ..Terms::default()
+        })
+    }
+
+    /// Asks to connect, or looks up a service's queue pair.
+    #[doc(alias = "ib_cm_req", alias = "rdma_connect")]
+    pub fn request(&self, options: &ConnectOptions) -> Result<()> {
+        let (terms, patience) = (
+            self.terms(options, false)?,
+            Patience { timeout: options.timeout, resends: options.resends },
+        );
+        self.call(|id| id.connect(terms, patience, options.peer_to_peer, &options.data))
+    }
+
+    /// Accepts the peer's request. Post receives first, if the peer is not to wait for them.
+    #[doc(alias = "ib_cm_rep", alias = "rdma_accept")]
+    pub fn accept(&self, options: &ConnectOptions) -> Result<()> {
+        let terms = self.terms(options, true)?;
+        self.call(|id| id.accept(terms, &options.data))
+    }
+
+    /// Makes the queue pair ready after a reply, and tells the peer, with up to 224 bytes.
+    #[doc(alias = "ib_cm_rtu")]
+    pub fn confirm(&self, data: &[u8]) -> Result<()> {
+        self.call(|id| id.establish(data))
+    }
+
+    /// Refuses a request or a reply, with up to 72 bytes of `details` and 148 of `data`.
+    #[doc(alias = "ib_cm_rej", alias = "rdma_reject")]
+    pub fn reject(&self, reason: u16, details: &[u8], data: &[u8]) -> Result<()> {
+        self.call(|id| id.reject(reason, details, data))
+    }
+
+    /// Asks the peer to wait 4.096 µs times two to the power `timeout` for the answer to its request,
+    /// reply or proposed path, with up to 222 bytes.
+    #[doc(alias = "ib_cm_mra")]
+    pub fn delay(&self, timeout: u8, data: &[u8]) -> Result<()> {
+        self.call(|id| id.delay(timeout, data))
+    }
+
+    /// Gives the peer's request to the listener of another service id.
+    #[doc(alias = "ib_cm_handoff")]
+    pub fn hand_off(&self, service_id: u64) -> Result<()> {
+        self.call(|id| id.hand_off(service_id))
+    }
+
+    /// Proposes an alternate path, with up to 168 bytes. It is loaded when the answer is polled.
+    #[doc(alias = "ib_cm_lap")]
+    pub fn propose_alternate(&self, path: &PathRecord, data: &[u8]) -> Result<()> {
+        self.call(|id| id.propose_alternate(&path.to_bytes(), data))
+    }
+
+    /// Answers a proposal, with up to 72 bytes of `details` and 148 of `data`. A status of zero loads the path.
+    #[doc(alias = "ib_cm_apr")]
+    pub fn answer_alternate(&self, status: u8, details: &[u8], data: &[u8]) -> Result<()> {
+        self.call(|id| id.answer_alternate(status, details, data))
+    }
+
+    /// Asks to end the connection with up to 220 bytes, or agrees to with up to 224. The queue pair's
+    /// requests are flushed.
+    #[doc(alias = "ib_cm_dreq", alias = "ib_cm_drep", alias = "rdma_disconnect")]
+    pub fn disconnect(&self, data: &[u8]) -> Result<()> {
+        self.call(|id| id.disconnect(data)).map(|()| lock(&self.known).is_leaving = true)
+    }
+
+    /// Takes note of an event. `None` if it is not for the program.
+    fn digest(
+        &self,
+        id: &dyn CmId,
+        Received { event, details, data, .. }: Received,
+    ) -> Result<Option<ConnectionEvent>> {
+        use ConnectionEventKind::*;
+        let (known, CmEvent { ends, terms, status, .. }) = (&mut *lock(&self.known), event);
+        let kind = match event.kind {
+            CmEventKind::AddressResolved => {
+                let paths: Vec<_> = self.route.paths.iter().map(PathRecord::to_bytes).collect();
+                let timeout = self.route.timeout.as_millis().clamp(1, i32::MAX as u128) as u32;
+                return if paths.is_empty() {
+                    id.resolve_route(timeout)
+                } else {
+                    id.set_paths(&paths)
+                }
+                .public()
+                .map(|()| None);
+            }
+            CmEventKind::AddressError | CmEventKind::RouteError => {
+                return Err(Error::during("find the way to the listener", status));
+            }
+            CmEventKind::ConnectError => return Err(Error::during("connect", status)),
+            CmEventKind::DeviceRemoved => {
+                return Err(Error::of(
+                    ErrorKind::Unavailable,
+                    "the connection's adapter has been removed",
+                ));
+            }
+            CmEventKind::RouteResolved => RouteResolved,
+            CmEventKind::Request => Requested,
+            CmEventKind::Reply => Replied,
+            CmEventKind::Established => Established,
+            CmEventKind::Rejected | CmEventKind::Unreachable => Rejected,
+            CmEventKind::Delayed => Delayed,
+            CmEventKind::Disconnected if known.is_leaving => Disconnected,
+            CmEventKind::Disconnected | CmEventKind::DisconnectRequest => DisconnectRequested,
+            CmEventKind::TimeWaitOver => TimeWaitOver,
+            CmEventKind::AlternateProposed => AlternateProposed,
+            CmEventKind::AlternateAnswered => AlternateAnswered,
+            _ => return Ok(None),
+        };
+        if matches!(kind, Requested | Replied)
+            || (kind, self.transport) == (Established, Transport::Datagram)
+        {
+            (known.ends, known.theirs, known.data) = (ends, terms, data.clone());
+            known.is_requested = kind == Requested;
+        } else if kind == RouteResolved {
+            (known.ends, known.is_resolved) = (ends, true);
+        }
+        let timed_out =
+            status < 0 || (event.kind, status) == (CmEventKind::Rejected, reason::TIMEOUT.into());
+        let path = (kind == AlternateProposed).then(|| Path::of(&ends.path.address));
+        Ok(Some(ConnectionEvent {
+            kind,
+            status: status.try_into().unwrap_or(u16::MAX),
+            timed_out,
+            data,
+            details,
+            path,
+        }))
+    }
+}
+
+impl Sealed for Connection {
+    fn hub(&self) -> &Hub {
+        &self.owned.hub
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.owned.value.channel.descriptor())
+    }
+}
+
+impl Source for Connection {
+    type Item = ConnectionEvent;
+
+    fn poll(&self) -> Result<Option<ConnectionEvent>> {
+        self.owned.with(|open| {
+            while let Some(received) = open.channel.next_event().public()? {
+                if let Some(event) = self.digest(&*open.id, received)? {
+                    return Ok(Some(event));
+                }
+            }
+            Ok(None)
+        })
+    }
+}
+
+debug_as!(Connection(this => this.addresses()));

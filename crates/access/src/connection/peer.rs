@@ -1,0 +1,275 @@
+//! The usual handshake, and what comes of it.
+
+use std::net::ToSocketAddrs;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard};
+
+use rustix::event::epoll;
+use softib_provider::lock;
+use softib_wire::mad::cm::{alternate_status, reason};
+
+use super::listener::first_address;
+use super::{
+    ConnectOptions, Connection, ConnectionEvent, ConnectionEventKind as Kind, RouteOptions,
+};
+use crate::error::{Public, require};
+use crate::source::{Hub, Sealed};
+use crate::{
+    Completion, CompletionQueue, Domain, Error, ErrorKind, Fabric, QueuePair, QueuePairOptions,
+    Result, Source, Transport,
+};
+
+/// A [`Peer`] looks at its connection after this many polls in a row that find nothing.
+const POLLS_BETWEEN_LOOKS: u32 = 4096;
+
+/// A connection that is established, with all that it needs.
+///
+/// Its items are its completions. While it is polled or waited on it also answers the connection's
+/// events: it takes alternate paths, and agrees to disconnect, which flushes the requests.
+#[non_exhaustive]
+pub struct Peer {
+    /// It is first, and so is dropped while its queue pair is still there to be flushed.
+    pub connection: Connection,
+    /// Ready to send.
+    pub queue_pair: QueuePair,
+    /// Where all its requests report.
+    pub completions: CompletionQueue,
+    /// Its own, so that no other peer reaches its regions.
+    pub domain: Domain,
+    both: OwnedFd,
+    empty_polls: AtomicU32,
+}
+
+/// A handshake that is under way. Its one item is the [`Peer`].
+pub struct Handshake {
+    hub: Hub,
+    descriptor: OwnedFd,
+    queue_pair: QueuePairOptions,
+    options: ConnectOptions,
+    state: Mutex<Progress>,
+}
+
+/// The connection until it has been handed out, and its queues once they have been made.
+type Progress = (Option<Connection>, Option<(QueuePair, CompletionQueue)>);
+
+impl Fabric {
+    fn dial(&self, address: impl ToSocketAddrs) -> Result<Handshake> {
+        self.resolve(first_address(address)?, &RouteOptions::default())?
+            .establish(&QueuePairOptions::default(), &ConnectOptions::default())
+    }
+
+    /// Makes a reliable connection with the default options.
+    pub fn connect(&self, address: impl ToSocketAddrs) -> Result<Peer> {
+        self.dial(address)?.wait()
+    }
+
+    /// Like [`Fabric::connect`]. Dropping the future abandons the connection. A host name is looked up
+    /// at once, which blocks.
+    #[cfg(feature = "tokio")]
+    pub fn connect_async<A: ToSocketAddrs>(
+        &self,
+        address: A,
+    ) -> impl Future<Output = Result<Peer>> + Send + use<A> {
+        let handshake = self.dial(address);
+        async move { handshake?.next().await }
+    }
+}
+
+impl Connection {
+    /// Creates a domain and queues, and does the rest of the handshake, from either end. The queue
+    /// pair's transport and port are the connection's.
+    pub fn establish(
+        self,
+        queue_pair: &QueuePairOptions,
+        options: &ConnectOptions,
+    ) -> Result<Handshake> {
+        require!(self.transport != Transport::Datagram, "a lookup leads to no connection");
+        let descriptor = rustix::io::fcntl_dupfd_cloexec(self.owned.value.channel.descriptor(), 0);
+        let descriptor =
+            descriptor.map_err(softib_provider::Error::during("begin a handshake")).public()?;
+        let (is_requested, is_resolved) = {
+            let known = lock(&self.known);
+            (known.is_requested, known.is_resolved)
+        };
+        let handshake = Handshake {
+            hub: self.hub().clone(),
+            descriptor,
+            queue_pair: queue_pair.clone(),
+            options: options.clone(),
+            state: Mutex::new((Some(self), None)),
+        };
+        if is_requested || is_resolved {
+            handshake.step(
+                &mut lock(&handshake.state),
+                if is_requested { Kind::Requested } else { Kind::RouteResolved },
+            )?;
+        }
+        Ok(handshake)
+    }
+}
+
+fn rejection(event: ConnectionEvent) -> Error {
+    let error = match event.status {
+        _ if event.timed_out => {
+            Error::of(ErrorKind::TimedOut, "the peer did not answer the handshake")
+        }
+        _ if event.kind != Kind::Rejected => {
+            Error::of(ErrorKind::Refused, "the peer disconnected during the handshake")
+        }
+        reason::NO_LISTENER => {
+            Error::of(ErrorKind::Refused, "nothing is listening at that address")
+        }
+        reason::CONSUMER => {
+            Error::of(ErrorKind::Refused, "the peer's program rejected the connection")
+        }
+        other => Error::of(
+            ErrorKind::Refused,
+            format!("the peer rejected the connection, with reason {other}"),
+        ),
+    };
+    error.with_rejection(event)
+}
+
+impl Handshake {
+    fn create_queues(&self, connection: &Connection) -> Result<(QueuePair, CompletionQueue)> {
+        let ends = lock(&connection.known).ends;
+        let options =
+            self.queue_pair.clone().transport(connection.transport).port(ends.path.address.port);
+        let adapter = connection.fabric.shared_adapter(ends.device.0)?;
+        let completions = adapter
+            .create_completion_queue(options.send_depth.saturating_add(options.receive_depth))?;
+        let queue_pair = adapter.create_domain()?.create_queue_pair(&completions, &options)?;
+        connection.attach(&queue_pair).map(|()| (queue_pair, completions))
+    }
+
+    /// Whether the handshake is over.
+    fn step(&self, progress: &mut MutexGuard<'_, Progress>, kind: Kind) -> Result<bool> {
+        let (Some(connection), queues) = &mut **progress else { return Ok(false) };
+        if matches!(kind, Kind::RouteResolved | Kind::Requested) && queues.is_none() {
+            *queues = Some(self.create_queues(connection)?);
+        }
+        match kind {
+            Kind::RouteResolved => connection.request(&self.options).map(|()| false),
+            Kind::Requested => connection.accept(&self.options).map(|()| false),
+            Kind::Replied => connection.confirm(&[]).map(|()| true),
+            _ => Ok(kind == Kind::Established),
+        }
+    }
+}
+
+impl Sealed for Handshake {
+    fn hub(&self) -> &Hub {
+        &self.hub
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.descriptor.as_fd())
+    }
+}
+
+impl Source for Handshake {
+    type Item = Peer;
+
+    fn poll(&self) -> Result<Option<Peer>> {
+        let (mut progress, over) =
+            (lock(&self.state), || Error::of(ErrorKind::Closed, "the handshake is over"));
+        while let Some(event) = progress.0.as_ref().ok_or_else(over)?.poll()? {
+            if matches!(event.kind, Kind::Rejected | Kind::DisconnectRequested) {
+                return Err(rejection(event));
+            }
+            if self.step(&mut progress, event.kind)? {
+                let (connection, (queue_pair, completions)) =
+                    progress.0.take().zip(progress.1.take()).ok_or_else(over)?;
+                self.hub.wake();
+                return Peer::new(connection, queue_pair, completions).map(Some);
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Peer {
+    fn new(
+        connection: Connection,
+        queue_pair: QueuePair,
+        completions: CompletionQueue,
+    ) -> Result<Self> {
+        let watch = || {
+            let both = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            let mut descriptors =
+                connection.descriptor().into_iter().chain(completions.descriptor());
+            descriptors
+                .try_for_each(|descriptor| {
+                    epoll::add(
+                        &both,
+                        descriptor,
+                        epoll::EventData::new_u64(0),
+                        epoll::EventFlags::IN,
+                    )
+                })
+                .map(|()| both)
+        };
+        let both =
+            watch().map_err(softib_provider::Error::during("watch a connection")).public()?;
+        Ok(Self {
+            domain: queue_pair.domain().clone(),
+            connection,
+            queue_pair,
+            completions,
+            both,
+            empty_polls: 0.into(),
+        })
+    }
+
+    #[cold]
+    fn answer_events(&self) -> Result<()> {
+        while let Some(event) = self.connection.poll()? {
+            match event.kind {
+                Kind::DisconnectRequested => self.connection.disconnect(&[])?,
+                Kind::AlternateProposed => {
+                    self.connection.answer_alternate(alternate_status::LOADED, &[], &[])?
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Sealed for Peer {
+    fn hub(&self) -> &Hub {
+        self.completions.hub()
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.both.as_fd())
+    }
+
+    fn prepare_to_sleep(&self) -> Result<()> {
+        self.answer_events().and_then(|()| self.completions.prepare_to_sleep())
+    }
+}
+
+impl Source for Peer {
+    type Item = Completion;
+
+    #[inline]
+    fn poll(&self) -> Result<Option<Completion>> {
+        let found = self.completions.poll()?;
+        // Threads that race here only look a little less often.
+        let empty_polls = if found.is_some() {
+            0
+        } else {
+            (self.empty_polls.load(Relaxed) + 1) % POLLS_BETWEEN_LOOKS
+        };
+        self.empty_polls.store(empty_polls, Relaxed);
+        if empty_polls == POLLS_BETWEEN_LOOKS - 1 {
+            self.answer_events()?;
+        }
+        Ok(found)
+    }
+}
+
+debug_as!(Peer(this => this.connection), Handshake(this => lock(&this.state).0));

@@ -1,0 +1,404 @@
+//! What a port has the subnet administrator remember: memberships, services and subscriptions.
+
+use std::net::Ipv6Addr;
+use std::ops::RangeInclusive;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex, Weak};
+
+use rustc_hash::FxHashMap;
+use softib_provider::lock;
+use softib_wire::mad::sa::{member_record, packet, service_record};
+use softib_wire::mad::{inform_info, method, notice};
+use softib_wire::{Gid, Lid, Qpn};
+
+use super::records::{Decode, Value, check_fits};
+use super::{Mad, MadEvent, MadService, MadTarget, MemberRecord, Notice, Query, ServiceRecord};
+use crate::error::require;
+use crate::queues::OpenQueuePair;
+use crate::source::{Hub, Sealed};
+use crate::tree::{Node, Owned, Rank, Resource};
+use crate::{Destination, Error, ErrorKind, Path, Port, QueuePair, Result, Source, Transport};
+
+/// A request that takes something back. It goes by a service of its own, which outlives a close of
+/// the fabric by just long enough.
+struct Farewell {
+    port: Arc<dyn softib_provider::MadPort>,
+    envelope: softib_provider::Envelope,
+    request: Mad,
+}
+
+impl Farewell {
+    fn new(port: &Port, query: Query<Vec<u8>>) -> Result<Self> {
+        let (request, target) = query.addressed(port)?;
+        let (port, agent) = port.with(|port| {
+            let port = port.open_management()?;
+            port.register(softib_provider::AgentSetup::new(request.class(), request[2], 0))
+                .map(|agent| (port, agent))
+        })?;
+        let peer = softib_provider::Correspondent::new(
+            target.path.address(),
+            Qpn::GENERAL,
+            target.pkey_index,
+        );
+        Ok(Self {
+            port,
+            envelope: softib_provider::Envelope {
+                timeout_ms: 500,
+                retries: 1,
+                ..softib_provider::Envelope::new(agent, peer)
+            },
+            request,
+        })
+    }
+
+    /// Waits until it has been answered or has timed out. Either way there is no more to do.
+    fn say(&self) {
+        if self.port.send(&self.envelope, &self.request).is_ok() {
+            let limit = rustix::event::Timespec { tv_sec: 2, tv_nsec: 0 };
+            _ = rustix::event::poll(
+                &mut [rustix::event::PollFd::new(
+                    &self.port.descriptor(),
+                    rustix::event::PollFlags::IN,
+                )],
+                Some(&limit),
+            );
+            _ = self.port.receive(&mut [0; softib_wire::mad::MAD_LEN]);
+        }
+    }
+}
+
+/// Its farewells are said when it is closed.
+pub(crate) struct Remembered(Mutex<Vec<Farewell>>);
+
+impl Resource for Remembered {
+    const NAME: &str = "registration";
+    const RANK: Rank = Rank::Service;
+
+    fn release(&self) -> Result<()> {
+        lock(&self.0).drain(..).for_each(|farewell| farewell.say());
+        Ok(())
+    }
+}
+
+fn remember(port: &Port, farewell: Option<Farewell>) -> Result<Owned<Remembered>> {
+    port.device.fabric.0.child(|_, _| Ok(Remembered(Mutex::new(farewell.into_iter().collect()))))
+}
+
+/// A service record at the subnet administrator. Dropping this removes it.
+#[doc(alias = "ib_dereg_svc")]
+pub struct ServiceRegistration {
+    _remembered: Owned<Remembered>,
+    record: ServiceRecord,
+}
+
+impl ServiceRegistration {
+    /// As the administrator has stored it.
+    pub fn record(&self) -> &ServiceRecord {
+        &self.record
+    }
+}
+
+options! {
+    /// How to join a multicast group. All but the first are for a group that does not exist yet.
+    JoinOptions {
+        /// The port is not sent the group's datagrams.
+        send_only: bool = false,
+        /// With one, the group is created if need be.
+        qkey: Option<u32> = None,
+        /// The partition.
+        pkey: u16 = 0xffff,
+        /// From 0 to 15.
+        service_level: u8 = 0,
+        /// For the global route header.
+        traffic_class: u8 = 0,
+        /// For the global route header.
+        flow_label: u32 = 0,
+    }
+}
+
+/// The administrator knows of one membership for each adapter, port, group and join state.
+pub(crate) type Memberships = Mutex<FxHashMap<(u64, u8, Ipv6Addr, u8), Weak<Owned<Remembered>>>>;
+
+/// A port's membership of a multicast group. Dropping it detaches its queue pairs, and leaves the
+/// group unless another of the same [`Fabric`](crate::Fabric) is for the same port.
+#[doc(alias = "ib_leave_mcast")]
+pub struct Membership {
+    record: MemberRecord,
+    destination: Destination,
+    port: Port,
+    attached: Vec<Arc<Node<OpenQueuePair>>>,
+    _remembered: Arc<Owned<Remembered>>,
+}
+
+impl Membership {
+    fn group(&self) -> (Gid, Lid) {
+        (Gid(self.record.gid.octets()), Lid(self.record.lid))
+    }
+
+    /// As the administrator has it.
+    pub fn record(&self) -> &MemberRecord {
+        &self.record
+    }
+
+    /// Where to send to the group.
+    pub fn destination(&self) -> Destination {
+        self.destination
+    }
+
+    /// Lets a datagram queue pair on the same port receive the group's datagrams. It needs the
+    /// group's Q_Key, and its partition.
+    #[doc(alias = "ib_join_mcast", alias = "ibv_attach_mcast")]
+    pub fn attach(&mut self, queue_pair: &QueuePair) -> Result<()> {
+        let (options, device) = (&queue_pair.options, queue_pair.domain().adapter().device());
+        require!(
+            options.transport == Transport::Datagram,
+            "only a datagram queue pair joins a group"
+        );
+        require!(
+            (device.guid(), options.port) == (self.port.device.guid(), self.port.number),
+            "the queue pair is not on {:?}",
+            self.port
+        );
+        let (pkey, wanted) = (
+            self.port.info()?.pkeys.get(usize::from(options.pkey_index)).copied().unwrap_or(0),
+            self.record.pkey,
+        );
+        require!(
+            (pkey ^ wanted) & 0x7fff == 0,
+            "the queue pair has the P_Key {pkey:#x}, and the group {wanted:#x}"
+        );
+        queue_pair.owned.with(|open| open.attach(self.group()))?;
+        self.attached.push(queue_pair.owned.node().clone());
+        Ok(())
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        for queue_pair in &self.attached {
+            // One that has been closed has detached itself.
+            _ = queue_pair.with(|open| {
+                open.detach(self.group());
+                Ok(())
+            });
+        }
+    }
+}
+
+options! {
+    /// Which notices to be told of.
+    NoticeFilter {
+        /// Only those with this trap number.
+        trap: Option<u16> = None,
+        /// Only those about this port or group.
+        gid: Option<Ipv6Addr> = None,
+        /// Only those about these LIDs.
+        lids: Option<RangeInclusive<u16>> = None,
+    }
+}
+
+/// The notices that a port has asked the subnet administrator for. Dropping it unsubscribes.
+#[doc(alias = "ib_unsubscribe")]
+pub struct Subscription {
+    remembered: Owned<Remembered>,
+    service: MadService,
+    port: Port,
+}
+
+fn first<R>(records: Vec<R>) -> Result<R> {
+    records.into_iter().next().ok_or_else(|| {
+        Error::of(ErrorKind::Other, "the subnet administrator's answer has no record")
+    })
+}
+
+impl Port {
+    /// Stores a service record at the subnet administrator.
+    #[doc(alias = "ib_reg_svc")]
+    pub fn register_service(&self, record: &ServiceRecord) -> Result<ServiceRegistration> {
+        use service_record::{DATA, ID, KEY, NAME};
+        // Every field but the reserved one, and the thirty values of the data.
+        const COMPONENTS: u64 = ((1 << 37) - 1) & !(1 << 3);
+        const IDENTITY: u64 = 0b111;
+        check_fits("a service's name", record.name.len(), NAME)?;
+        check_fits("a service's key", record.key.len(), KEY)?;
+        check_fits("a service's data", record.data.len(), DATA)?;
+        let gid = if record.gid.is_unspecified() { self.info()?.gids[0] } else { record.gid };
+        let bytes = ServiceRecord {
+            gid,
+            lease: if record.lease == 0 { u32::MAX } else { record.lease },
+            ..record.clone()
+        }
+        .to_bytes();
+        let record = first(self.ask(&Query::custom(method::SET, ID, 0, COMPONENTS, &bytes))?)?;
+        let farewell = Farewell::new(self, Query::custom(method::DELETE, ID, 0, IDENTITY, &bytes))?;
+        Ok(ServiceRegistration { _remembered: remember(self, Some(farewell))?, record })
+    }
+
+    /// Joins a multicast group. With a `gid` of `::`, the administrator creates one and chooses its GID.
+    /// RoCE has no administrator, so there a group is what `options` say.
+    #[doc(alias = "ib_join_mcast_no_qp")]
+    pub fn join(&self, gid: Ipv6Addr, options: &JoinOptions) -> Result<Membership> {
+        use member_record::ID;
+        // The two GIDs and the join state; and the Q_Key, traffic class, P_Key, service level and flow label.
+        const MEMBER: u64 = 1 << 16 | 0b11;
+        const GROUP: u64 = 1 << 13 | 1 << 12 | 1 << 7 | 1 << 6 | 1 << 2;
+        let (info, is_ethernet) = (self.info()?, self.device.is_ethernet());
+        let (JoinOptions { pkey, service_level, traffic_class, flow_label, .. }, source_gid_index) =
+            (*options, info.main_gid_index(is_ethernet));
+        let (port_gid, qkey) = (
+            info.gids[usize::from(source_gid_index)],
+            options.qkey.unwrap_or(crate::QueuePairOptions::default().qkey),
+        );
+        let join_state = if options.send_only { 8 } else { 1 };
+        let mut record = MemberRecord {
+            gid,
+            port_gid,
+            qkey,
+            pkey,
+            service_level,
+            traffic_class,
+            flow_label,
+            join_state,
+            hop_limit: 64,
+            ..Default::default()
+        };
+        require!(
+            Gid(gid.octets()).is_multicast() || (gid.is_unspecified() && !is_ethernet),
+            "{gid} is not the GID of a group"
+        );
+        if !is_ethernet {
+            let components = if options.qkey.is_some() { MEMBER | GROUP } else { MEMBER };
+            record = first(self.ask(&Query::custom(
+                method::SET,
+                ID,
+                0,
+                components,
+                &record.to_bytes(),
+            ))?)?;
+        }
+        let key = (self.device.guid(), self.number, record.gid, join_state);
+        let mut memberships = lock(&self.device.fabric.0.value.memberships);
+        let remembered = match memberships.get(&key).and_then(Weak::upgrade) {
+            Some(remembered) => remembered,
+            None => {
+                let leave = Query::custom(
+                    method::DELETE,
+                    ID,
+                    0,
+                    MEMBER,
+                    &MemberRecord { join_state, ..record.clone() }.to_bytes(),
+                );
+                Arc::new(remember(
+                    self,
+                    (!is_ethernet).then(|| Farewell::new(self, leave)).transpose()?,
+                )?)
+            }
+        };
+        memberships.retain(|_, other| other.strong_count() > 0);
+        memberships.insert(key, Arc::downgrade(&remembered));
+        let MemberRecord {
+            lid,
+            service_level,
+            rate,
+            flow_label,
+            hop_limit,
+            traffic_class,
+            qkey,
+            ..
+        } = record;
+        let path = Path {
+            port: self.number,
+            lid,
+            gid: Some(record.gid),
+            source_gid_index,
+            service_level,
+            rate,
+            flow_label,
+            hop_limit,
+            traffic_class,
+            source_path_bits: 0,
+        };
+        let destination = Destination::new(path, Qpn::MULTICAST.get(), qkey);
+        Ok(Membership {
+            record,
+            destination,
+            port: self.clone(),
+            attached: Vec::new(),
+            _remembered: remembered,
+        })
+    }
+
+    /// Asks for notices. All of a port's reports go to one place, so it is busy while the port has
+    /// another subscription: [add](Subscription::add) to that one.
+    #[doc(alias = "ib_subscribe")]
+    pub fn subscribe(&self, filter: &NoticeFilter) -> Result<Subscription> {
+        let service = self.administration_client(&[method::REPORT])?;
+        let subscription =
+            Subscription { remembered: remember(self, None)?, service, port: self.clone() };
+        subscription.add(filter).map(|()| subscription)
+    }
+}
+
+impl Subscription {
+    /// Asks for these notices too.
+    pub fn add(&self, filter: &NoticeFilter) -> Result<()> {
+        use inform_info::*;
+        const RESPONSE_IN_A_SECOND: u8 = 18;
+        let query = |subscribe: bool| {
+            // All ones stand for any.
+            let (mut info, lids) = ([0; LEN], filter.lids.clone().unwrap_or(u16::MAX..=0));
+            let values: [(_, &dyn Value); _] = [
+                (GID, &filter.gid.unwrap_or(Ipv6Addr::UNSPECIFIED)),
+                (FIRST_LID, lids.start()),
+                (LAST_LID, lids.end()),
+                (GENERIC, &true),
+                (SUBSCRIBE, &subscribe),
+                (KIND, &u16::MAX),
+                (TRAP, &filter.trap.unwrap_or(u16::MAX)),
+                (QPN, &Qpn::GENERAL.get()),
+                (RESPONSE_TIME, &RESPONSE_IN_A_SECOND),
+                (PRODUCER, &u32::MAX),
+            ];
+            values.into_iter().for_each(|(field, value)| value.write(field, &mut info));
+            Query::<Vec<u8>>::custom(method::SET, ID, 0, 0, &info)
+        };
+        let farewell = Farewell::new(&self.port, query(false))?;
+        self.port.ask(&query(true))?;
+        self.remembered.with(|Remembered(farewells)| {
+            lock(farewells).push(farewell);
+            Ok(())
+        })
+    }
+}
+
+impl Sealed for Subscription {
+    fn hub(&self) -> &Hub {
+        self.service.hub()
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.service.descriptor()
+    }
+}
+
+impl Source for Subscription {
+    type Item = Notice;
+
+    fn poll(&self) -> Result<Option<Notice>> {
+        while let Some(event) = self.service.poll()? {
+            let MadEvent::Received(mut report, back) = event else { continue };
+            let found = report
+                .get(packet::DATA.range())
+                .filter(|_| report.attribute() == notice::ID)
+                .map(Notice::decode);
+            report.answer(0);
+            self.service.send(0, report, &MadTarget { timeout: None, ..back })?;
+            if found.is_some() {
+                return Ok(found);
+            }
+        }
+        Ok(None)
+    }
+}
+
+debug_as!(ServiceRegistration(this => this.record), Membership(this => this.record), Subscription(this => this.port));

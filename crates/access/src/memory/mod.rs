@@ -1,0 +1,14 @@
+//! Memory, and the keys to it.
+
+mod buffer;
+mod fast;
+mod region;
+mod shared;
+mod window;
+
+pub use buffer::Buffer;
+pub use fast::{FastMapping, FastRegion, FastRegionOptions, FastRegionPool};
+pub(crate) use region::Registered;
+pub use region::{Region, RemoteAccess, RemoteMemory, Span};
+pub use shared::SharedMemory;
+pub use window::{Window, WindowKind};

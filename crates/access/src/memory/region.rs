@@ -1,0 +1,350 @@
+//! Regions: keys by which peers reach memory.
+
+use std::ops::{BitOr, Deref, RangeBounds};
+use std::sync::{Arc, Mutex};
+
+use softib_provider::{RegionFlags, Registration, lock};
+use softib_transport::{Access, Segment};
+
+use super::shared::within;
+use crate::error::{Public, require};
+use crate::tree::{Owned, Rank, Resource};
+use crate::{Domain, Error, ErrorKind, Result, SharedMemory};
+
+/// What peers may do to a [`Region`] or a [`Window`](crate::Window). Combine rights with `|`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RemoteAccess(pub(crate) Access);
+
+impl RemoteAccess {
+    /// Nothing.
+    pub const NONE: Self = Self(Access::empty());
+    /// RDMA reads.
+    pub const READ: Self = Self(Access::REMOTE_READ);
+    /// RDMA writes.
+    pub const WRITE: Self = Self(Access::REMOTE_WRITE);
+    /// Compare-and-swap and fetch-and-add.
+    pub const ATOMIC: Self = Self(Access::REMOTE_ATOMIC);
+    /// All three.
+    pub const ALL: Self = Self(Access::all().difference(Access::LOCAL_WRITE));
+}
+
+impl BitOr for RemoteAccess {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// A range of a peer's memory, and the key to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RemoteMemory {
+    /// The address of its first byte, as requests give it.
+    pub address: u64,
+    /// Its length in bytes.
+    pub length: u64,
+    /// The R_Key.
+    pub key: u32,
+}
+
+impl RemoteMemory {
+    /// From the values that a peer has sent.
+    pub fn new(address: u64, length: u64, key: u32) -> Self {
+        Self { address, length, key }
+    }
+
+    /// The part from `offset` on, which is empty if that is past the end.
+    #[inline]
+    #[must_use]
+    pub fn skip(self, offset: u64) -> Self {
+        let offset = offset.min(self.length);
+        Self { address: self.address.wrapping_add(offset), length: self.length - offset, ..self }
+    }
+
+    /// A form to send to the peer.
+    pub fn to_bytes(self) -> [u8; 20] {
+        let (range, key) = (
+            (u128::from(self.address) << 64 | u128::from(self.length)).to_be_bytes(),
+            self.key.to_be_bytes(),
+        );
+        std::array::from_fn(|index| {
+            range.get(index).copied().unwrap_or_else(|| key[index - range.len()])
+        })
+    }
+
+    /// Reads what [`RemoteMemory::to_bytes`] wrote, from the start of `bytes`.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let parts = bytes.split_first_chunk().and_then(|(range, rest)| {
+            Some((u128::from_be_bytes(*range), u32::from_be_bytes(*rest.first_chunk()?)))
+        });
+        let (range, key) = parts.ok_or_else(|| {
+            Error::invalid(format!("remote memory takes 20 bytes, and there are {}", bytes.len()))
+        })?;
+        Ok(Self { address: (range >> 64) as u64, length: range as u64, key })
+    }
+}
+
+/// The adapter's region, and the memory that it may reach by that.
+pub(crate) struct Registered(Mutex<(Box<dyn softib_provider::Region>, SharedMemory)>);
+
+impl Resource for Registered {
+    const NAME: &str = "region";
+    const RANK: Rank = Rank::Region;
+
+    fn release(&self) -> Result<()> {
+        lock(&self.0).0.destroy().public()
+    }
+}
+
+/// Memory that peers reach by themselves. It derefs to that memory.
+///
+/// Dropping it takes the keys away, from windows that are bound to it too if the adapter can.
+#[doc(alias = "ib_query_mr", alias = "ibv_mr")]
+pub struct Region {
+    pub(crate) owned: Owned<Registered>,
+    view: View,
+    /// One clone for each region that shares this one's pages, and for a sharer, one of its source's.
+    sharers: Arc<()>,
+    source: Option<Arc<()>>,
+}
+
+struct View {
+    domain: Domain,
+    memory: SharedMemory,
+    access: RemoteAccess,
+    remote: RemoteMemory,
+    local_key: u32,
+    handle: u32,
+}
+
+impl View {
+    /// The domain is open. The result's memory must be kept until its region is destroyed.
+    fn register(
+        domain: &Domain,
+        memory: &SharedMemory,
+        (access, address, flags): (RemoteAccess, Option<u64>, RegionFlags),
+        replaced: Option<&dyn softib_provider::Region>,
+    ) -> Result<(Box<dyn softib_provider::Region>, Self)> {
+        let (inner, bindable) = (
+            &domain.owned.value.0,
+            if domain.adapter().limits().windows > 0 {
+                RegionFlags::BINDABLE
+            } else {
+                RegionFlags::empty()
+            },
+        );
+        memory.describe(domain.adapter(), address, |plain| {
+            let registration = Registration {
+                access: access.0 | Access::LOCAL_WRITE,
+                flags: plain.flags | bindable | flags,
+                ..plain
+            };
+            // SAFETY: shared memory is never lent, and the caller keeps it for as long as the region lasts.
+            let region = unsafe {
+                replaced.map_or_else(
+                    || inner.register(registration),
+                    |replaced| inner.reregister(replaced, registration),
+                )
+            }
+            .public()?;
+            let (remote, local_key, handle) = (
+                RemoteMemory::new(plain.iova, plain.length, region.remote_key()),
+                region.local_key(),
+                region.handle(),
+            );
+            Ok((
+                region,
+                Self {
+                    domain: domain.clone(),
+                    memory: memory.clone(),
+                    access,
+                    remote,
+                    local_key,
+                    handle,
+                },
+            ))
+        })
+    }
+}
+
+impl Domain {
+    /// Allocates `len` zeroed bytes and registers them.
+    pub fn expose(&self, len: usize, access: RemoteAccess) -> Result<Region> {
+        self.register(&self.adapter().allocate_memory(len)?, access, None)
+    }
+
+    /// Makes a region of `memory`. Peers give its first byte the `address` wanted, but with that
+    /// byte's own offset into its page. [`Region::remote`] has the result.
+    #[doc(alias = "ib_reg_mem", alias = "ibv_reg_mr_iova")]
+    pub fn register(
+        &self,
+        memory: &SharedMemory,
+        access: RemoteAccess,
+        address: Option<u64>,
+    ) -> Result<Region> {
+        let mut view = None;
+        let owned = self.owned.child(|_, _| {
+            let (region, made) =
+                View::register(self, memory, (access, address, RegionFlags::empty()), None)?;
+            view = Some(made);
+            Ok(Registered(Mutex::new((region, memory.clone()))))
+        })?;
+        Ok(Region {
+            owned,
+            view: view.expect("the region was registered"),
+            sharers: Arc::default(),
+            source: None,
+        })
+    }
+}
+
+impl Region {
+    /// What a peer needs in order to reach it.
+    pub fn remote(&self) -> RemoteMemory {
+        self.view.remote
+    }
+
+    /// What peers may do to it.
+    pub fn access(&self) -> RemoteAccess {
+        self.view.access
+    }
+
+    /// The one that it is in.
+    pub fn domain(&self) -> &Domain {
+        &self.view.domain
+    }
+
+    /// A part of it, as this side of a request or for a window.
+    pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span<'_>> {
+        within(range, self.len()).map(|range| Span {
+            region: self,
+            offset: range.start as u64,
+            len: range.len() as u64,
+        })
+    }
+
+    /// Another region over the same pages. This one is busy for as long as that lasts.
+    #[doc(alias = "ib_reg_shared")]
+    pub fn share(
+        &self,
+        domain: &Domain,
+        access: RemoteAccess,
+        address: Option<u64>,
+    ) -> Result<Self> {
+        self.owned.with(|_| Ok(()))?;
+        let mut sharer = domain.register(self, access, address)?;
+        sharer.source = Some(self.sharers.clone());
+        Ok(sharer)
+    }
+
+    fn check_unshared(&self) -> Result<()> {
+        match Arc::strong_count(&self.sharers) - 1 {
+            0 => Ok(()),
+            count => Err(Error::of(ErrorKind::Busy, format!("{count} regions share its pages"))),
+        }
+    }
+
+    /// Changes its domain, memory, rights or address, and perhaps its keys. It is busy while windows
+    /// or regions share its pages. If this fails, it stays as it was.
+    #[doc(alias = "ib_rereg_mem", alias = "ib_rereg_phys", alias = "ibv_rereg_mr")]
+    pub fn reregister(
+        &mut self,
+        domain: &Domain,
+        memory: &SharedMemory,
+        access: RemoteAccess,
+        address: Option<u64>,
+    ) -> Result<()> {
+        self.replace(domain, memory, (access, address, RegionFlags::empty()))
+    }
+
+    pub(super) fn replace(
+        &mut self,
+        domain: &Domain,
+        memory: &SharedMemory,
+        terms: (RemoteAccess, Option<u64>, RegionFlags),
+    ) -> Result<()> {
+        self.check_unshared()?;
+        require!(
+            domain.adapter().owned.id == self.domain().adapter().owned.id,
+            "a region cannot move to another adapter"
+        );
+        // A read into the old memory must not be left to land wherever that is reused.
+        let pending = Arc::strong_count(self.owned.node()) - 2;
+        if pending > 0 {
+            return Err(Error::of(
+                ErrorKind::Busy,
+                format!("{pending} requests that fetch into the region have not been polled"),
+            ));
+        }
+        let (view, _earlier) = domain.owned.with(|_| {
+            let view = self.owned.with(|Registered(current)| {
+                let mut current = lock(current);
+                let (region, view) = View::register(domain, memory, terms, Some(&*current.0))?;
+                *current = (region, memory.clone());
+                Ok(view)
+            })?;
+            Ok((view, self.owned.set_parent(&domain.owned)))
+        })?;
+        (self.view, self.source) = (view, None);
+        Ok(())
+    }
+
+    pub(super) fn revoke(&self) -> Result<()> {
+        self.owned.with(|Registered(current)| lock(current).0.revoke().public())
+    }
+
+    /// Takes the keys away: requests that still name them fail. It is busy while windows or regions
+    /// share its pages. The memory stays as it is.
+    #[doc(alias = "ib_dereg_mr", alias = "ibv_dereg_mr")]
+    pub fn close(&mut self) -> Result<()> {
+        self.check_unshared()?;
+        self.owned.close().map(|()| self.source = None)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if self.owned.close().is_err() {
+            _ = self.revoke();
+        }
+    }
+}
+
+impl Deref for Region {
+    type Target = SharedMemory;
+
+    fn deref(&self) -> &SharedMemory {
+        &self.view.memory
+    }
+}
+
+/// A part of a [`Region`].
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    pub(crate) region: &'a Region,
+    offset: u64,
+    pub(crate) len: u64,
+}
+
+impl Span<'_> {
+    /// What a peer needs in order to reach these bytes. The key is that of the whole region.
+    pub fn remote(&self) -> RemoteMemory {
+        RemoteMemory { length: self.len, ..self.region.remote().skip(self.offset) }
+    }
+
+    pub(crate) fn region_handle(&self) -> u32 {
+        self.region.view.handle
+    }
+
+    #[inline]
+    pub(crate) fn segment(&self) -> Segment {
+        Segment {
+            address: self.remote().address,
+            length: self.len.try_into().unwrap_or(u32::MAX),
+            key: self.region.view.local_key,
+        }
+    }
+}
+
+debug_as!(Region(this => this.remote()));

@@ -1,0 +1,332 @@
+//! Memory that others may change at any time, and that is therefore copied and never lent.
+
+use std::ops::{Bound, Range, RangeBounds};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+
+use softib_provider::{
+    AdapterMemory, Errno, Extent, MemoryRequest, RegionFlags, Registration, SharedPages,
+};
+
+use crate::error::{Public, require};
+use crate::tree::{Owned, Rank, Resource};
+use crate::{Adapter, Error, ErrorKind, ObjectId, Result};
+
+const WORD: usize = size_of::<u64>();
+
+/// Whole pages of this process, and where they are mapped.
+pub(super) struct Pages {
+    pages: SharedPages,
+    pub start: NonNull<u8>,
+}
+
+// SAFETY: it owns the memory behind the pointer, and its users order their own accesses to that.
+unsafe impl Send for Pages {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    /// They are aligned to a word, and end with a whole one.
+    pub fn allocate(adapter: &Adapter, len: usize) -> Result<Self> {
+        let pages = adapter.owned.with(|open| {
+            open.context.allocate(len.saturating_add(WORD - 1).max(WORD) / WORD * WORD).public()
+        })?;
+        Ok(Self { start: pages.map().public()?, pages })
+    }
+
+    pub fn extent(&self, address: u64, range: &Range<usize>) -> Extent {
+        self.pages.extent(address, range.start as u64, range.len() as u64)
+    }
+
+    /// Each word that holds some of the bytes, which of its bytes those are, and which of them all.
+    fn words(
+        &self,
+        range: Range<usize>,
+    ) -> impl Iterator<Item = (&AtomicU64, Range<usize>, Range<usize>)> {
+        (range.start / WORD..range.end.div_ceil(WORD)).map(move |index| {
+            let (start, end) = (range.start.max(index * WORD), range.end.min((index + 1) * WORD));
+            // SAFETY: every part of a `SharedMemory` lies within its pages, which are aligned and end
+            // with a whole word, and Rust code reaches them only through such words.
+            let word = unsafe { self.start.cast::<AtomicU64>().add(index).as_ref() };
+            (word, start - index * WORD..end - index * WORD, start - range.start..end - range.start)
+        })
+    }
+}
+
+struct OnAdapter(Arc<dyn AdapterMemory>);
+
+impl Resource for OnAdapter {
+    const NAME: &str = "memory";
+    const RANK: Rank = Rank::Common;
+
+    fn release(&self) -> Result<()> {
+        self.0.destroy().public()
+    }
+}
+
+enum Store {
+    Pages(Pages),
+    Adapter(Owned<OnAdapter>, ObjectId),
+}
+
+#[derive(Clone)]
+struct Part {
+    store: Arc<Store>,
+    range: Range<usize>,
+}
+
+/// Memory for [regions](crate::Region). Clones and slices are the same bytes, and so compare equal
+/// only if they are the same range of them.
+#[derive(Clone)]
+pub struct SharedMemory {
+    parts: Arc<[Part]>,
+    len: usize,
+}
+
+/// The range, if it lies within `len` bytes.
+pub(super) fn within(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&before) => before.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&last) => last.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    };
+    require!(start <= end && end <= len, "the range {start}..{end} is not within {len} bytes");
+    Ok(start..end)
+}
+
+impl Adapter {
+    /// Allocates `len` zeroed bytes, which start on a page.
+    pub fn allocate_memory(&self, len: usize) -> Result<SharedMemory> {
+        Ok(SharedMemory::whole(
+            Store::Pages(Pages::allocate(self, len.max(rustix::param::page_size()))?),
+            len,
+        ))
+    }
+
+    /// Allocates `len` zeroed bytes on the adapter itself.
+    #[doc(alias = "ibv_alloc_dm")]
+    pub fn allocate_device_memory(&self, len: usize) -> Result<SharedMemory> {
+        self.open_memory(MemoryRequest::Device { length: len as u64 })
+    }
+
+    /// Memory that every process of the fabric reaches by its name, of up to 64 bytes. Whoever names
+    /// it first makes it, with `len` zeroed bytes. A `len` of zero takes only what is there already.
+    #[doc(alias = "ib_reg_shmid", alias = "create_shmid")]
+    pub fn open_named_memory(&self, name: &[u8], len: usize) -> Result<SharedMemory> {
+        require!(name.len() <= 64, "a name has at most 64 bytes, not {}", name.len());
+        self.open_memory(MemoryRequest::Named {
+            name: std::array::from_fn(|index| name.get(index).copied().unwrap_or(0)),
+            length: len as u64,
+        })
+    }
+
+    fn open_memory(&self, request: MemoryRequest) -> Result<SharedMemory> {
+        let owned =
+            self.owned.child(|open, _| match open.context.clone().open_memory(request) {
+                Err(error) if error.errno == Errno::NOENT => {
+                    Err(Error::of(ErrorKind::NotFound, error.reason))
+                }
+                opened => opened.public().map(OnAdapter),
+            })?;
+        let len = owned.value.0.length() as usize;
+        Ok(SharedMemory::whole(Store::Adapter(owned, self.owned.id), len))
+    }
+}
+
+impl SharedMemory {
+    fn whole(store: Store, len: usize) -> Self {
+        Self { parts: Arc::new([Part { store: Arc::new(store), range: 0..len }]), len }
+    }
+
+    /// In bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Each store that holds some of the range, the bytes there, and their offset into the range.
+    fn pieces(
+        &self,
+        range: Range<usize>,
+    ) -> impl Iterator<Item = (&Arc<Store>, Range<usize>, usize)> {
+        let placed = self
+            .parts
+            .iter()
+            .scan(0, |end, part| Some((std::mem::replace(end, *end + part.range.len()), part)));
+        placed.filter_map(move |(at, part)| {
+            let (start, end) = (range.start.max(at), range.end.min(at + part.range.len()));
+            (start < end).then(|| {
+                (
+                    &part.store,
+                    part.range.start + start - at..part.range.start + end - at,
+                    start - range.start,
+                )
+            })
+        })
+    }
+
+    /// A part of the same bytes.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = within(range, self.len)?;
+        Ok(Self {
+            len: range.len(),
+            parts: self
+                .pieces(range)
+                .map(|(store, range, _)| Part { store: store.clone(), range })
+                .collect(),
+        })
+    }
+
+    /// The pages of several, one after the other. They must meet at the ends of pages.
+    #[doc(alias = "ib_reg_phys")]
+    pub fn join(pieces: &[Self]) -> Result<Self> {
+        let parts: Arc<[_]> = pieces.iter().flat_map(|piece| piece.parts.iter().cloned()).collect();
+        let page = rustix::param::page_size();
+        for (index, pair) in parts.windows(2).enumerate() {
+            require!(
+                pair.iter().all(|part| matches!(*part.store, Store::Pages(_))),
+                "device memory and named memory cannot be joined"
+            );
+            require!(
+                (pair[0].range.end | pair[1].range.start).is_multiple_of(page),
+                "pieces {index} and {} do not meet at the end of a page",
+                index + 1
+            );
+        }
+        Ok(Self { len: parts.iter().map(|part| part.range.len()).sum(), parts })
+    }
+
+    /// Copies bytes out. Once the last bytes of an RDMA write have been seen, later calls see all of it.
+    pub fn copy_out(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        for (store, range, at) in
+            self.pieces(within(offset..offset.saturating_add(into.len()), self.len)?)
+        {
+            let into = &mut into[at..at + range.len()];
+            match &**store {
+                Store::Adapter(memory, _) => {
+                    memory.with(|memory| memory.0.read(range.start as u64, into).public())?
+                }
+                Store::Pages(pages) => pages.words(range).for_each(|(word, part, place)| {
+                    into[place].copy_from_slice(&word.load(Relaxed).to_ne_bytes()[part])
+                }),
+            }
+        }
+        fence(Acquire);
+        Ok(())
+    }
+
+    /// The `u64` at `offset`, in the machine's byte order, as atomics have it. An aligned one is read whole.
+    pub fn load(&self, offset: usize) -> Result<u64> {
+        let mut bytes = [0; WORD];
+        self.copy_out(offset, &mut bytes).map(|()| u64::from_ne_bytes(bytes))
+    }
+
+    /// Copies bytes in.
+    pub fn copy_in(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        fence(Release);
+        for (store, range, at) in
+            self.pieces(within(offset..offset.saturating_add(bytes.len()), self.len)?)
+        {
+            let bytes = &bytes[at..at + range.len()];
+            match &**store {
+                Store::Adapter(memory, _) => {
+                    memory.with(|memory| memory.0.write(range.start as u64, bytes).public())?
+                }
+                Store::Pages(pages) => {
+                    pages.words(range).for_each(|(word, part, place)| {
+                        match bytes[place.clone()].try_into() {
+                            Ok(whole) => word.store(u64::from_ne_bytes(whole), Relaxed),
+                            Err(_) => drop(word.update(Relaxed, Relaxed, |old| {
+                                let mut merged = old.to_ne_bytes();
+                                merged[part.clone()].copy_from_slice(&bytes[place.clone()]);
+                                u64::from_ne_bytes(merged)
+                            })),
+                        }
+                    })
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Calls `register` with how `adapter` is to reach it, at `wanted` if that is given.
+    pub(super) fn describe<R>(
+        &self,
+        adapter: &Adapter,
+        wanted: Option<u64>,
+        register: impl FnOnce(Registration<'_>) -> Result<R>,
+    ) -> Result<R> {
+        let Some(first) = self.parts.first().filter(|_| self.len > 0) else {
+            return Err(Error::invalid("a region cannot be empty"));
+        };
+        let (length, skipped, foreign) = (
+            self.len as u64,
+            first.range.start as u64,
+            "the memory belongs to another adapter or fabric",
+        );
+        let address = match &*first.store {
+            Store::Adapter(memory, owner) => {
+                require!(*owner == adapter.owned.id, "{foreign}");
+                let (iova, source) =
+                    (wanted.unwrap_or(0) & !7 | skipped & 7, Some(memory.value.0.handle()));
+                return register(Registration {
+                    address: skipped,
+                    length,
+                    iova,
+                    source,
+                    ..Registration::default()
+                });
+            }
+            Store::Pages(pages) => pages.start.as_ptr() as u64 + skipped,
+        };
+        let (mut extents, mut end) = (Vec::new(), address);
+        for part in &*self.parts {
+            let Store::Pages(pages) = &*part.store else { continue };
+            require!(adapter.context().knows(&pages.pages), "{foreign}");
+            extents.push(pages.extent(end, &part.range));
+            end += part.range.len() as u64;
+        }
+        let (page, flags) = (
+            rustix::param::page_size() as u64,
+            if extents.len() > 1 { RegionFlags::PHYSICAL } else { RegionFlags::empty() },
+        );
+        let iova = wanted.map_or(address, |wanted| wanted - wanted % page + address % page);
+        register(Registration {
+            address,
+            length,
+            iova,
+            flags,
+            extents: &extents,
+            ..Registration::default()
+        })
+    }
+}
+
+impl PartialEq for SharedMemory {
+    fn eq(&self, other: &Self) -> bool {
+        let is_same =
+            |(a, b): (&Part, &Part)| Arc::ptr_eq(&a.store, &b.store) && a.range == b.range;
+        self.parts.len() == other.parts.len() && self.parts.iter().zip(&*other.parts).all(is_same)
+    }
+}
+
+impl Eq for SharedMemory {}
+
+impl std::hash::Hash for SharedMemory {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.parts.iter().for_each(|part| (Arc::as_ptr(&part.store), &part.range).hash(state));
+    }
+}
+
+debug_as!(SharedMemory(this => this.len));

@@ -1,0 +1,331 @@
+//! Completion queues.
+
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashSet;
+use softib_provider::{Channel, Errno, lock};
+use softib_transport::{CompletionFlags, CompletionKind, Status};
+use softib_wire::Qpn;
+
+use super::slots::{self, Queue};
+use crate::adapter::Names;
+use crate::error::Public;
+use crate::source::{Hub, Sealed};
+use crate::tree::{Owned, Rank, Resource};
+use crate::{Adapter, Buffer, Error, ObjectId, Result, Source};
+
+/// Why a request that was posted did not succeed. Its queue pair is then in an error state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[doc(alias = "ib_get_wc_status_str")]
+pub enum RequestError {
+    /// The message does not fit the receive's buffer, or a datagram.
+    #[error("the message does not fit its buffer, or a packet")]
+    Length,
+    /// The request was dropped, because an earlier one failed or the connection ended.
+    #[error("the request was flushed")]
+    Flushed,
+    /// This side's region has been closed or changed.
+    #[error("this side's memory is no longer registered")]
+    Protection,
+    /// The key does not grant this access to this range.
+    #[error("the memory's key does not grant this access")]
+    Access,
+    /// The window could not be bound or invalidated.
+    #[error("the window could not be bound or invalidated")]
+    Binding,
+    /// The peer found the request invalid: too long for its receive, say.
+    #[error("the peer refused the request as invalid")]
+    Invalid,
+    /// The peer's receive failed.
+    #[error("the peer could not carry the request out")]
+    Remote,
+    /// The peer did not answer.
+    #[error("the peer did not answer")]
+    RetryExceeded,
+    /// The peer had no receive posted.
+    #[error("the peer had no receive posted")]
+    ReceiverNotReady,
+    /// Any other failure, with its value in `enum ibv_wc_status`.
+    #[error("the request failed with status {0}")]
+    Other(u8),
+}
+
+#[inline]
+fn outcome(status: Status) -> Result<(), RequestError> {
+    Err(match status {
+        Status::Success => return Ok(()),
+        Status::LocalLength => RequestError::Length,
+        Status::Flushed => RequestError::Flushed,
+        Status::LocalProtection => RequestError::Protection,
+        Status::RemoteAccess | Status::LocalAccess => RequestError::Access,
+        Status::WindowBind => RequestError::Binding,
+        Status::RemoteInvalidRequest => RequestError::Invalid,
+        Status::RemoteOperation => RequestError::Remote,
+        Status::RetryExceeded => RequestError::RetryExceeded,
+        Status::RnrRetryExceeded => RequestError::ReceiverNotReady,
+        other => RequestError::Other(other as u8),
+    })
+}
+
+/// A request that has ended.
+#[derive(Debug)]
+#[non_exhaustive]
+#[doc(alias = "ibv_wc")]
+pub struct Completion {
+    /// What the request was posted with. Zero for one that was not signaled.
+    pub id: u64,
+    /// How it ended.
+    pub outcome: Result<(), RequestError>,
+    /// The request's buffer, if it had one. That of a receive derefs to the message.
+    pub buffer: Option<Buffer>,
+    pub(super) raw: softib_transport::Completion,
+    is_receive: bool,
+}
+
+impl Completion {
+    /// Whether the request was a receive.
+    #[inline]
+    #[doc(alias = "ib_get_wc_type_str")]
+    pub fn is_receive(&self) -> bool {
+        self.is_receive
+    }
+
+    /// The number of the queue pair that it is of.
+    pub fn queue_pair(&self) -> u32 {
+        self.raw.queue_pair.get()
+    }
+
+    fn carried(&self, flag: CompletionFlags) -> Option<u32> {
+        (self.outcome.is_ok() && self.is_receive && self.raw.flags.contains(flag))
+            .then_some(self.raw.immediate)
+    }
+
+    /// The immediate data of a received message.
+    pub fn immediate(&self) -> Option<u32> {
+        self.carried(CompletionFlags::IMMEDIATE)
+    }
+
+    /// The key of the window that a received message has invalidated.
+    pub fn invalidated(&self) -> Option<u32> {
+        self.carried(CompletionFlags::INVALIDATED)
+    }
+
+    /// For a receive that a write with immediate data has used up, the length of that write.
+    pub fn written(&self) -> Option<u32> {
+        (self.outcome.is_ok() && self.raw.kind == CompletionKind::ReceiveWrite)
+            .then_some(self.raw.length)
+    }
+
+    /// The buffer of a request that has succeeded.
+    #[inline]
+    pub fn into_buffer(self) -> Result<Buffer> {
+        self.outcome?;
+        self.buffer.ok_or_else(|| Error::invalid(format!("request {} had no buffer", self.id)))
+    }
+}
+
+pub(crate) struct OpenCompletionQueue {
+    pub inner: Arc<dyn softib_provider::CompletionQueue>,
+    channel: Arc<dyn Channel>,
+    /// Those that report here and take from a shared queue, whose slots cannot tell.
+    pub datagram_queue_pairs: Mutex<FxHashSet<Qpn>>,
+    names: Names,
+}
+
+impl Resource for OpenCompletionQueue {
+    const NAME: &str = "completion queue";
+    const RANK: Rank = Rank::Common;
+
+    fn release(&self) -> Result<()> {
+        let handle = self.inner.handle();
+        self.inner.destroy().public()?;
+        lock(&self.names).remove(&handle);
+        // If it cannot be destroyed, it goes with the adapter.
+        _ = self.channel.destroy();
+        Ok(())
+    }
+}
+
+/// Where requests report that they have ended. Clones are the same queue.
+///
+/// If more completions wait than it has room for, every queue pair that reports to it fails.
+#[derive(Clone)]
+pub struct CompletionQueue(pub(crate) Arc<Owned<OpenCompletionQueue>>);
+
+/// Which completion is to cause a [notification](Notifications). Those that wait already do not count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Notify {
+    /// The next.
+    Next,
+    /// The next error, or receive of a [solicited](crate::Request::solicited) message.
+    Solicited,
+    /// The last of this many.
+    After(u32),
+}
+
+impl Adapter {
+    /// Creates a queue with room for at least `entries` completions.
+    #[doc(alias = "ib_create_cq", alias = "ibv_create_cq")]
+    pub fn create_completion_queue(&self, entries: u32) -> Result<CompletionQueue> {
+        let owned = self.owned.child(|open, id| {
+            let channel = open.context.clone().create_channel().public()?;
+            let inner =
+                open.context.clone().create_completion_queue(entries, Some(channel.clone()), id.0);
+            let inner = inner.inspect_err(|_| _ = channel.destroy()).public()?;
+            lock(&open.names).insert(inner.handle(), id);
+            Ok(OpenCompletionQueue {
+                inner,
+                channel,
+                datagram_queue_pairs: Mutex::default(),
+                names: open.names.clone(),
+            })
+        })?;
+        Ok(CompletionQueue(Arc::new(owned)))
+    }
+}
+
+impl CompletionQueue {
+    /// What its events name it by.
+    pub fn id(&self) -> ObjectId {
+        self.0.id
+    }
+
+    /// How many completions it has room for.
+    #[doc(alias = "ib_query_cq")]
+    pub fn capacity(&self) -> Result<u32> {
+        self.0.with(|open| Ok(open.inner.capacity()))
+    }
+
+    /// Changes its capacity and keeps its entries. If they would not fit, nothing changes.
+    #[doc(alias = "ib_modify_cq", alias = "ibv_resize_cq")]
+    pub fn resize(&self, entries: u32) -> Result<()> {
+        self.0.with(|open| open.inner.resize(entries).public())
+    }
+
+    /// Counts the completions that wait, and takes none.
+    #[doc(alias = "ib_peek_cq")]
+    pub fn peek(&self) -> Result<u32> {
+        self.0.with(|open| open.inner.peek().public())
+    }
+
+    /// Takes at most `most` completions, adds them to `into`, and counts them.
+    #[inline]
+    pub fn poll_into(&self, most: usize, into: &mut Vec<Completion>) -> Result<usize> {
+        self.0.value.inner.poll(most, &mut |ended| into.push(self.claim(ended))).public()
+    }
+
+    /// Asks for one notification. Waiting on the queue itself needs no such call.
+    #[doc(alias = "ib_rearm_cq", alias = "ib_rearm_n_cq", alias = "ibv_req_notify_cq")]
+    pub fn arm(&self, notify: Notify) -> Result<()> {
+        self.0.with(|open| match notify {
+            Notify::After(count) => open.inner.arm_after(count).public(),
+            _ => {
+                open.inner.arm(notify == Notify::Solicited);
+                Ok(())
+            }
+        })
+    }
+
+    /// What [`CompletionQueue::arm`] asks for. A wait on the queue itself uses them up too.
+    pub fn notifications(&self) -> Notifications {
+        Notifications(self.clone())
+    }
+
+    /// It is busy while a queue pair reports to it.
+    #[doc(alias = "ib_destroy_cq", alias = "ibv_destroy_cq")]
+    pub fn close(&self) -> Result<()> {
+        self.0.close()
+    }
+
+    #[inline(always)]
+    fn claim(&self, ended: &softib_transport::Completion) -> Completion {
+        // SAFETY: the provider reports each request once, and none of a queue whose slots have gone.
+        let slots::Pending { id, queue, mut buffer, .. } = unsafe { slots::take(ended.id) };
+        if let Some(buffer) = buffer.as_mut().filter(|_| queue != Queue::Sends) {
+            let is_datagram = match queue {
+                Queue::Shared => {
+                    lock(&self.0.value.datagram_queue_pairs).contains(&ended.queue_pair)
+                }
+                _ => queue == Queue::Datagrams,
+            };
+            let is_filled =
+                ended.status == Status::Success && ended.kind == CompletionKind::Receive;
+            buffer.set_received(
+                if is_datagram { Buffer::DATAGRAM_HEADER as u32 } else { 0 },
+                if is_filled { ended.length } else { 0 },
+            );
+        }
+        Completion {
+            id,
+            outcome: outcome(ended.status),
+            buffer,
+            raw: *ended,
+            is_receive: queue != Queue::Sends,
+        }
+    }
+}
+
+impl Sealed for CompletionQueue {
+    fn hub(&self) -> &Hub {
+        &self.0.hub
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.0.value.channel.descriptor())
+    }
+
+    fn prepare_to_sleep(&self) -> Result<()> {
+        self.0.with(|open| {
+            match open.channel.next_event() {
+                // Another thread may be waiting for the event that this one has taken.
+                Ok(Some(_)) => self.0.hub.wake(),
+                Ok(None) => {}
+                // The adapter has gone. Its last completions come before the error does.
+                Err(error)
+                    if error.errno == Errno::IO
+                        && open.inner.peek().is_ok_and(|waiting| waiting > 0) => {}
+                Err(error) => return Err(Error::new(error)),
+            }
+            open.inner.arm(false);
+            Ok(())
+        })
+    }
+}
+
+impl Source for CompletionQueue {
+    type Item = Completion;
+
+    #[inline]
+    fn poll(&self) -> Result<Option<Completion>> {
+        let mut found = None;
+        self.0.value.inner.poll(1, &mut |ended| found = Some(self.claim(ended))).public()?;
+        Ok(found)
+    }
+}
+
+/// The notifications of a [`CompletionQueue`] that has been armed.
+#[derive(Clone, Debug)]
+pub struct Notifications(CompletionQueue);
+
+impl Sealed for Notifications {
+    fn hub(&self) -> &Hub {
+        self.0.hub()
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.0.descriptor()
+    }
+}
+
+impl Source for Notifications {
+    type Item = ();
+
+    fn poll(&self) -> Result<Option<()>> {
+        self.0.0.with(|open| Ok(open.channel.next_event().public()?.map(drop)))
+    }
+}
+
+debug_as!(CompletionQueue(this => this.id()));

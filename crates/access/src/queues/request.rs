@@ -1,0 +1,386 @@
+//! Requests for the send queue, and posting them.
+
+use softib_provider::Posting;
+use softib_transport::{
+    Atomic, Binding, Segment, SendFlags, SendOpcode, SendWork, next_key, total_length,
+};
+use softib_wire::{Operation, Qpn};
+
+use super::slots::{Pending, Queue, Segments, gather};
+use crate::error::require;
+use crate::{
+    AddressVector, Buffer, Error, PostError, QueuePair, RemoteAccess, RemoteMemory, Result, Span,
+    Transport, Window, WindowKind,
+};
+
+/// This side of a request. It is made from a [`Buffer`], a [`Span`] or a few bytes.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Data<'a> {
+    /// It moves into the request, and comes back with the completion.
+    Buffer(Buffer),
+    /// The adapter reaches it at some time before the completion.
+    Span(Span<'a>),
+    /// They are copied when the request is posted, and must fit the queue pair's `inline`.
+    Inline(&'a [u8]),
+}
+
+impl From<Buffer> for Data<'_> {
+    #[inline]
+    fn from(buffer: Buffer) -> Self {
+        Self::Buffer(buffer)
+    }
+}
+
+impl<'a> From<Span<'a>> for Data<'a> {
+    #[inline]
+    fn from(span: Span<'a>) -> Self {
+        Self::Span(span)
+    }
+}
+
+impl<'a> From<&'a [u8]> for Data<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self::Inline(bytes)
+    }
+}
+
+impl<'a, const N: usize> From<&'a [u8; N]> for Data<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8; N]) -> Self {
+        Self::Inline(bytes)
+    }
+}
+
+/// Something for a [`QueuePair`] to do. Unless it is unsignaled, it ends in a completion.
+#[derive(Debug)]
+#[must_use = "it does nothing until it is posted"]
+#[doc(alias = "ibv_send_wr", alias = "ib_get_wr_type_str")]
+pub struct Request<'a> {
+    work: SendWork,
+    data: Data<'a>,
+    /// The bytes that the remote memory has.
+    room: u64,
+    vector: Option<&'a AddressVector>,
+    window: Option<&'a mut Window>,
+    /// An option that does not go with the operation.
+    misfit: Option<&'static str>,
+}
+
+impl<'a> Request<'a> {
+    #[inline]
+    fn new(opcode: SendOpcode, data: Data<'a>, remote: RemoteMemory) -> Self {
+        let work = SendWork {
+            opcode,
+            flags: SendFlags::SIGNALED,
+            remote_address: remote.address,
+            remote_key: remote.key,
+            ..SendWork::default()
+        };
+        Self { work, data, room: remote.length, vector: None, window: None, misfit: None }
+    }
+
+    /// Sends `data` to the peer's next receive.
+    #[inline]
+    pub fn send(data: impl Into<Data<'a>>) -> Self {
+        Self::new(SendOpcode::Send, data.into(), RemoteMemory::new(0, u64::MAX, 0))
+    }
+
+    /// Stores `data` at the start of `to`.
+    #[inline]
+    pub fn write(data: impl Into<Data<'a>>, to: RemoteMemory) -> Self {
+        Self::new(SendOpcode::Write, data.into(), to)
+    }
+
+    /// Fills a buffer or a span from the start of `from`.
+    #[inline]
+    pub fn read(into: impl Into<Data<'a>>, from: RemoteMemory) -> Self {
+        Self::new(SendOpcode::Read, into.into(), from)
+    }
+
+    /// Adds to the aligned `u64` at the start of `word`. `old`, of eight bytes, gets what it held.
+    #[inline]
+    pub fn fetch_add(old: impl Into<Data<'a>>, word: RemoteMemory, addend: u64) -> Self {
+        let mut request = Self::new(SendOpcode::FetchAdd, old.into(), word);
+        request.work.swap_or_add = addend;
+        request
+    }
+
+    /// Stores `new` in the aligned `u64` at the start of `word`, if that holds `expected`. `old`, of
+    /// eight bytes, gets what it held.
+    #[inline]
+    pub fn compare_swap(
+        old: impl Into<Data<'a>>,
+        word: RemoteMemory,
+        expected: u64,
+        new: u64,
+    ) -> Self {
+        let mut request = Self::new(SendOpcode::CompareSwap, old.into(), word);
+        (request.work.compare, request.work.swap_or_add) = (expected, new);
+        request
+    }
+
+    /// Stores eight bytes all at once, in the aligned word at the start of `word`.
+    pub fn atomic_write(bytes: &'a [u8; 8], word: RemoteMemory) -> Self {
+        Self::new(SendOpcode::AtomicWrite, bytes.into(), word)
+    }
+
+    /// Lets peers reach `span` through `window`, whose [`Window::remote`] has the new key once this
+    /// is posted.
+    #[doc(alias = "ib_bind_mw", alias = "ibv_bind_mw")]
+    pub fn bind(window: &'a mut Window, span: Span<'a>, access: RemoteAccess) -> Self {
+        let RemoteMemory { address, length, .. } = span.remote();
+        let misfit = (span.region.domain() != window.domain())
+            .then_some("the window and the region are in different domains");
+        let binding = Binding {
+            region: span.region_handle(),
+            address,
+            length,
+            access: access.0,
+            ..Binding::default()
+        };
+        Self { misfit, ..Self::binding(window, binding) }
+    }
+
+    /// Ends the key of `window`.
+    pub fn unbind(window: &'a mut Window) -> Self {
+        let (kind, key) = (window.kind, window.remote.key);
+        let mut request = Self::binding(window, Binding::default());
+        if kind == WindowKind::OfQueuePair {
+            request.work = SendWork {
+                opcode: SendOpcode::LocalInvalidate,
+                flags: request.work.flags,
+                immediate: key,
+                ..SendWork::default()
+            };
+        }
+        request
+    }
+
+    fn binding(window: &'a mut Window, binding: Binding) -> Self {
+        let mut request = Self::send(&[]);
+        request.work.set_binding(Binding {
+            key: next_key(window.remote.key),
+            window: window.owned.value.0.handle(),
+            ..binding
+        });
+        Self { window: Some(window), ..request }
+    }
+
+    /// The id that its completion is to have. Without this it is zero.
+    #[inline]
+    pub fn id(mut self, id: u64) -> Self {
+        self.work.id = id;
+        self
+    }
+
+    /// For a send or a write: completes the peer's next receive with this value.
+    #[inline]
+    pub fn immediate(mut self, value: u32) -> Self {
+        match self.work.opcode {
+            SendOpcode::Send | SendOpcode::SendWithImmediate => {
+                self.work.opcode = SendOpcode::SendWithImmediate
+            }
+            SendOpcode::Write | SendOpcode::WriteWithImmediate => {
+                self.work.opcode = SendOpcode::WriteWithImmediate
+            }
+            _ => {
+                self.misfit =
+                    Some("only a write, or a send that invalidates nothing, has immediate data")
+            }
+        }
+        self.work.immediate = value;
+        self
+    }
+
+    /// For a send: ends the key of a window of the peer's, which this connection has bound.
+    pub fn invalidating(mut self, key: u32) -> Self {
+        match self.work.opcode {
+            SendOpcode::Send | SendOpcode::SendWithInvalidate => {
+                (self.work.opcode, self.work.immediate) = (SendOpcode::SendWithInvalidate, key)
+            }
+            _ => self.misfit = Some("only a send without immediate data invalidates a key"),
+        }
+        self
+    }
+
+    /// Where a datagram goes.
+    #[inline]
+    pub fn to(mut self, vector: &'a AddressVector) -> Self {
+        let destination = &vector.destination;
+        (self.work.address, self.work.destination, self.work.qkey) =
+            (vector.address, Qpn::new(destination.queue_pair), destination.qkey);
+        Self { vector: Some(vector), ..self }
+    }
+
+    /// It wakes a peer that waits for [solicited](crate::Notify::Solicited) completions alone.
+    #[inline]
+    pub fn solicited(mut self) -> Self {
+        self.work.flags |= SendFlags::SOLICITED;
+        self
+    }
+
+    /// It starts only when the reads and atomics before it have ended.
+    #[inline]
+    pub fn fenced(mut self) -> Self {
+        self.work.flags |= SendFlags::FENCE;
+        self
+    }
+
+    /// It has a completion only if it fails. It keeps its place in the queue until that of a later
+    /// request is polled. A request that has a buffer or fetches cannot be so.
+    #[inline]
+    pub fn unsignaled(mut self) -> Self {
+        self.work.flags -= SendFlags::SIGNALED;
+        self
+    }
+}
+
+impl QueuePair {
+    /// Checks a request, sets its inline flag, and lists its segments.
+    #[inline(always)]
+    fn prepare(&self, request: &mut Request<'_>, segments: &mut Segments) -> Result<()> {
+        let (operation, is_signaled) =
+            (request.work.opcode.operation(), request.work.flags.contains(SendFlags::SIGNALED));
+        if let Some(misfit) = request.misfit {
+            return Err(Error::invalid(misfit));
+        }
+        match &request.data {
+            Data::Buffer(buffer) => {
+                require!(
+                    is_signaled,
+                    "a request with a buffer must be signaled, or the buffer could not come back"
+                );
+                gather(buffer, self.domain_id, false, segments)?;
+            }
+            Data::Span(span) => {
+                require!(
+                    span.region.domain().owned.id == self.domain_id,
+                    "the region is in another domain"
+                );
+                require!(
+                    is_signaled || !operation.fetches(),
+                    "a read or an atomic must be signaled"
+                );
+                // Its key may be another's by now.
+                if operation.fetches() {
+                    span.region.owned.with(|_| Ok(()))?;
+                }
+                segments.extend(Some(span.segment()).filter(|segment| segment.length > 0));
+            }
+            Data::Inline(bytes) => {
+                let (length, room) = (
+                    bytes.len(),
+                    if operation == Operation::AtomicWrite { Atomic::LEN } else { self.inline },
+                );
+                require!(
+                    !operation.fetches(),
+                    "a read or an atomic needs a buffer or a span to fetch into"
+                );
+                require!(
+                    length <= room as usize,
+                    "{length} bytes are more than the {room} that the queue pair takes inline"
+                );
+                segments.extend((length > 0).then(|| Segment {
+                    address: bytes.as_ptr().expose_provenance() as u64,
+                    length: length as u32,
+                    key: 0,
+                }));
+            }
+        }
+        let (length, room, address) =
+            (total_length(segments), request.room, request.work.remote_address);
+        require!(length <= room, "this side has {length} bytes, and the remote memory only {room}");
+        if operation.is_atomic() || operation == Operation::AtomicWrite {
+            require!(length == Atomic::LEN.into(), "an atomic needs 8 bytes, not {length}");
+            require!(
+                address.is_multiple_of(Atomic::LEN.into()),
+                "an atomic needs an address that is a multiple of 8, not {address:#x}"
+            );
+        }
+        match (self.transport(), request.vector) {
+            (Transport::Datagram, Some(vector)) => require!(
+                vector.domain().owned.id == self.domain_id,
+                "the address vector is in another domain"
+            ),
+            (Transport::Datagram, None) => {
+                return Err(Error::invalid("a datagram needs an address vector"));
+            }
+            (_, vector) => require!(vector.is_none(), "only a datagram has an address vector"),
+        }
+        require!(
+            request.window.as_ref().is_none_or(|window| window.domain().owned.id == self.domain_id),
+            "the window is in another domain"
+        );
+        let is_inline = match request.data {
+            Data::Buffer(_) => length <= self.inline.into() && !operation.fetches(),
+            Data::Span(_) => false,
+            Data::Inline(_) => true,
+        };
+        request.work.flags.set(SendFlags::INLINE, is_inline && length > 0);
+        Ok(())
+    }
+
+    /// Posts a request. It is [`Exhausted`](crate::ErrorKind::Exhausted) while the queue is full.
+    #[inline(always)]
+    #[doc(alias = "ib_post_send", alias = "ibv_post_send")]
+    pub fn post(&mut self, mut request: Request<'_>) -> Result<(), PostError> {
+        let mut segments = Segments::new();
+        let prepared = self.prepare(&mut request, &mut segments);
+        let Request { mut work, data, window, .. } = request;
+        let (buffer, _region) = match data {
+            Data::Buffer(buffer) => (Some(buffer), None),
+            Data::Span(span) => {
+                (None, work.opcode.operation().fetches().then(|| span.region.owned.node().clone()))
+            }
+            Data::Inline(_) => (None, None),
+        };
+        if let Err(error) = prepared {
+            return Err(PostError { error, buffer, index: 0 });
+        }
+        let (pending, is_signaled) = (
+            Pending { id: work.id, queue: Queue::Sends, buffer, _region },
+            work.flags.contains(SendFlags::SIGNALED),
+        );
+        let inner = &*self.owned.value.inner;
+        let mut post = |id| {
+            work.id = id;
+            // SAFETY: inline segments are of a buffer that the slot holds, or of bytes that are borrowed.
+            unsafe { inner.post_sends(&[Posting { work: &work, segments: &segments }]) }
+        };
+        match is_signaled {
+            true => self.sends.post(pending, post)?,
+            false => post(0).map_err(|error| PostError {
+                error: Error::new(error),
+                buffer: None,
+                index: 0,
+            })?,
+        }
+        if let Some(window) = window {
+            let Binding { address, length, key, .. } = work.binding();
+            window.remote = RemoteMemory::new(
+                address,
+                length,
+                if work.opcode == SendOpcode::BindWindow { key } else { window.remote.key },
+            );
+        }
+        Ok(())
+    }
+
+    /// Posts requests until one is refused. Pass the iterator by reference in order to keep the rest.
+    pub fn post_all<'a>(
+        &mut self,
+        requests: impl IntoIterator<Item = Request<'a>>,
+    ) -> Result<(), PostError> {
+        requests.into_iter().enumerate().try_for_each(|(index, request)| {
+            self.post(request).map_err(|refusal| PostError { index, ..refusal })
+        })
+    }
+
+    /// Short for posting [`Request::send`] with an id.
+    #[inline]
+    pub fn send<'a>(&mut self, id: u64, data: impl Into<Data<'a>>) -> Result<(), PostError> {
+        self.post(Request::send(data).id(id))
+    }
+}

@@ -1,0 +1,188 @@
+//! Where a request's buffer waits for its completion.
+//!
+//! The adapter is given the address of a slot as the request's id, and gives it back once. So
+//! neither posting nor polling takes a lock of its own, or allocates.
+
+use std::cell::UnsafeCell;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use smallvec::SmallVec;
+use softib_transport::Segment;
+
+use crate::memory::Registered;
+use crate::tree::Node;
+use crate::{Buffer, Error, ObjectId, PostError, Result};
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Queue {
+    #[default]
+    Sends,
+    Receives,
+    Datagrams,
+    /// A shared receive queue, which may serve both kinds.
+    Shared,
+}
+
+#[derive(Default)]
+pub(super) struct Pending {
+    pub id: u64,
+    pub queue: Queue,
+    pub buffer: Option<Buffer>,
+    /// For a fetch into a region: its memory must not be reused meanwhile.
+    pub _region: Option<Arc<Node<Registered>>>,
+}
+
+#[derive(Default)]
+struct Slot {
+    is_busy: AtomicBool,
+    pending: UnsafeCell<Pending>,
+}
+
+// SAFETY: the cell of a free slot is its queue's, which is borrowed mutably to post. That of a busy
+// one is for the one poll that gets its completion. `is_busy` hands it back, and the provider's
+// queues hand it over.
+unsafe impl Sync for Slot {}
+
+/// It must not be dropped while the adapter can still complete one of its requests.
+pub(super) struct Slots {
+    /// Not boxes, whose moves would claim that nothing else points into them.
+    ring: Arc<[Slot]>,
+    next: usize,
+    outgrown: Vec<Arc<[Slot]>>,
+}
+
+fn ring_of(len: usize) -> Arc<[Slot]> {
+    (0..len).map(|_| Slot::default()).collect()
+}
+
+impl Slots {
+    /// With one to spare, for the request that a full queue refuses.
+    pub fn new(depth: u32) -> Self {
+        Self { ring: ring_of(depth as usize + 1), next: 0, outgrown: Vec::new() }
+    }
+
+    /// Requests of a shared queue end in any order, and some never do.
+    #[cold]
+    fn seek(&mut self) {
+        let len = self.ring.len();
+        match (1..len / 2)
+            .map(|step| (self.next + step) % len)
+            .find(|&index| !self.ring[index].is_busy.load(Acquire))
+        {
+            Some(free) => self.next = free,
+            None => {
+                self.outgrown.push(std::mem::replace(&mut self.ring, ring_of(2 * len)));
+                self.next = 0;
+            }
+        }
+    }
+
+    /// Stores `pending` and then calls `post` with the id for the adapter, since another thread may
+    /// poll the completion at once.
+    #[inline(always)]
+    pub fn post(
+        &mut self,
+        pending: Pending,
+        post: impl FnOnce(u64) -> softib_provider::Result<()>,
+    ) -> Result<(), PostError> {
+        if self.ring[self.next].is_busy.load(Acquire) {
+            self.seek();
+        }
+        let slot = &self.ring[self.next];
+        // SAFETY: the slot is free, and so ours. What it holds has been emptied, and needs no drop.
+        unsafe { slot.pending.get().write(pending) };
+        slot.is_busy.store(true, Release);
+        let id = std::ptr::from_ref(slot).expose_provenance() as u64;
+        match post(id) {
+            Ok(()) => {
+                self.next = if self.next + 1 == self.ring.len() { 0 } else { self.next + 1 };
+                Ok(())
+            }
+            // SAFETY: a request that was refused does not complete.
+            Err(error) => Err(PostError {
+                error: Error::new(error),
+                buffer: unsafe { take(id) }.buffer,
+                index: 0,
+            }),
+        }
+    }
+
+    /// Takes the buffers of the requests that will never complete.
+    ///
+    /// # Safety
+    ///
+    /// The queue pair must have been reset or destroyed since they were posted.
+    pub unsafe fn reclaim(&mut self) -> Vec<Buffer> {
+        let (later, earlier) = self.ring.split_at(self.next);
+        let slots = self.outgrown.iter().flat_map(|ring| &**ring).chain(earlier).chain(later);
+        // SAFETY: the caller vouches that no poll will get these slots.
+        slots
+            .filter(|slot| slot.is_busy.load(Acquire))
+            .filter_map(
+                |slot| unsafe { take(std::ptr::from_ref(slot).expose_provenance() as u64) }.buffer,
+            )
+            .collect()
+    }
+
+    /// For a queue that the adapter may still be using.
+    pub fn leak(&mut self) {
+        std::mem::forget(std::mem::replace(self, Self::new(0)));
+    }
+
+    pub fn post_receive(
+        &mut self,
+        (queue, domain): (Queue, ObjectId),
+        id: u64,
+        buffer: Buffer,
+        post: impl FnOnce(u64, &[Segment]) -> softib_provider::Result<()>,
+    ) -> Result<(), PostError> {
+        let mut segments = Segments::new();
+        match gather(&buffer, domain, true, &mut segments) {
+            Ok(()) => self.post(Pending { id, queue, buffer: Some(buffer), _region: None }, |id| {
+                post(id, &segments)
+            }),
+            Err(error) => Err(PostError { error, buffer: Some(buffer), index: 0 }),
+        }
+    }
+}
+
+pub(super) type Segments = SmallVec<[Segment; softib_device::limits::MAX_SEGMENTS as usize]>;
+
+/// Adds a segment for each buffer of a chain: all its capacity if `whole`.
+#[inline(always)]
+pub(super) fn gather(
+    first: &Buffer,
+    domain: ObjectId,
+    whole: bool,
+    segments: &mut Segments,
+) -> Result<()> {
+    for buffer in std::iter::successors(Some(first), |buffer| buffer.next()) {
+        if buffer.domain() != domain {
+            return Err(Error::invalid("the buffer is in another domain"));
+        }
+        // Some adapters take a length of zero for two gigabytes.
+        segments.extend(Some(buffer.segment(whole)).filter(|segment| segment.length > 0));
+    }
+    Ok(())
+}
+
+/// What the request with this id was posted with. Zero is the id of one that has no slot.
+///
+/// # Safety
+///
+/// The id must be of a request that has ended, and must not have been given here before.
+#[inline(always)]
+pub(super) unsafe fn take(id: u64) -> Pending {
+    // SAFETY: slots outlive their requests, and the caller is the only one to get this one.
+    unsafe {
+        let Some(slot) = std::ptr::with_exposed_provenance::<Slot>(id as usize).as_ref() else {
+            return Pending::default();
+        };
+        debug_assert!(slot.is_busy.load(Relaxed));
+        let pending = std::mem::take(&mut *slot.pending.get());
+        slot.is_busy.store(false, Release);
+        pending
+    }
+}

@@ -1,0 +1,296 @@
+//! Polling, blocking, awaiting and callbacks, for anything that has news.
+
+use std::cell::Cell;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
+use std::task::{Wake, Waker};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use rustix::event::{PollFd, PollFlags};
+use softib_device::shared::Counter;
+use softib_provider::lock;
+
+pub(crate) use self::sealed::{Hub, Sealed};
+use crate::error::Public;
+use crate::{Error, ErrorKind, ObjectId, Result};
+
+mod sealed {
+    use super::*;
+
+    /// Who is waiting on an object, for news that does not show in its descriptor.
+    #[derive(Clone, Default)]
+    pub struct Hub(pub(super) Arc<Waiters>);
+
+    pub trait Sealed: Sync {
+        fn hub(&self) -> &Hub;
+        fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+        /// Sees to it that the next item makes the descriptor readable.
+        fn prepare_to_sleep(&self) -> Result<()> {
+            Ok(())
+        }
+    }
+}
+
+#[derive(Default)]
+struct Waiters {
+    sleepers: Mutex<FxHashMap<ObjectId, Waker>>,
+    threads: Mutex<Vec<Arc<Thread>>>,
+    #[cfg(feature = "tokio")]
+    registration: Mutex<std::sync::Weak<tokio::io::unix::AsyncFd<std::os::fd::OwnedFd>>>,
+}
+
+struct Sleeper<'a>(&'a Hub, ObjectId);
+
+impl Drop for Sleeper<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.0.sleepers).remove(&self.1);
+    }
+}
+
+thread_local! {
+    static ALARM: Result<Arc<Alarm>> = Counter::create().public().map(|counter| Arc::new(Alarm(counter)));
+    static IS_OURS: Cell<bool> = const { Cell::new(false) };
+}
+
+struct Alarm(Counter);
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.0.raise();
+    }
+}
+
+impl Hub {
+    fn register(&self, waker: Waker) -> Sleeper<'_> {
+        let sleeper = Sleeper(self, ObjectId::fresh());
+        lock(&self.0.sleepers).insert(sleeper.1, waker);
+        sleeper
+    }
+
+    pub(crate) fn wake(&self) {
+        let sleepers = std::mem::take(&mut *lock(&self.0.sleepers));
+        sleepers.into_values().for_each(Waker::wake);
+    }
+
+    /// For an object that has been closed, whose threads therefore end by themselves.
+    pub(crate) fn join_threads(&self) {
+        let threads = lock(&self.0.threads).clone();
+        threads.iter().for_each(|thread| thread.join());
+    }
+
+    /// Runs `work` on a thread. It must return once the flag is set or the object is closed.
+    pub(crate) fn spawn(
+        &self,
+        work: impl FnOnce(&AtomicBool) + Send + 'static,
+    ) -> Result<Callback> {
+        let thread = Arc::new(Thread { handle: Mutex::default(), is_stopped: false.into() });
+        let (own, mut handle) = (thread.clone(), lock(&thread.handle));
+        lock(&self.0.threads).push(thread.clone());
+        let spawned = std::thread::Builder::new().name("softib-access".into()).spawn(move || {
+            IS_OURS.set(true);
+            work(&own.is_stopped);
+        });
+        *handle = Some(spawned.map_err(|error| {
+            Error::of(ErrorKind::Exhausted, format!("cannot start a thread: {error}"))
+        })?);
+        Ok(Callback { hub: self.clone(), thread: thread.clone() })
+    }
+
+    /// The waiters of one moment share a registration, so that no runtime is held on to.
+    #[cfg(feature = "tokio")]
+    fn registration(
+        &self,
+        descriptor: BorrowedFd<'_>,
+    ) -> Result<Arc<tokio::io::unix::AsyncFd<std::os::fd::OwnedFd>>> {
+        let mut shared = lock(&self.0.registration);
+        shared.upgrade().map_or_else(
+            || {
+                let made = descriptor.try_clone_to_owned().and_then(|own| {
+                    tokio::io::unix::AsyncFd::with_interest(own, tokio::io::Interest::READABLE)
+                });
+                made.map(Arc::new)
+                    .inspect(|made| *shared = Arc::downgrade(made))
+                    .map_err(cannot_await)
+            },
+            Ok,
+        )
+    }
+}
+
+#[cfg(feature = "tokio")]
+fn cannot_await(error: std::io::Error) -> Error {
+    Error::of(ErrorKind::Other, format!("cannot wait in this runtime: {error}"))
+}
+
+struct Thread {
+    handle: Mutex<Option<JoinHandle<()>>>,
+    is_stopped: AtomicBool,
+}
+
+impl Thread {
+    /// One callback never waits for another, which might be waiting for it.
+    fn join(&self) {
+        if !IS_OURS.get() {
+            let mut handle = lock(&self.handle);
+            _ = handle.take().map(JoinHandle::join);
+        }
+    }
+}
+
+/// A thread that runs a callback. Dropping this ends it, and waits for a call that is in progress.
+#[must_use = "dropping it ends the callback"]
+pub struct Callback {
+    hub: Hub,
+    thread: Arc<Thread>,
+}
+
+impl Drop for Callback {
+    fn drop(&mut self) {
+        self.thread.is_stopped.store(true, SeqCst);
+        self.hub.wake();
+        self.thread.join();
+        lock(&self.hub.0.threads).retain(|other| !Arc::ptr_eq(other, &self.thread));
+    }
+}
+
+debug_as!(Callback(_this => ..));
+
+/// Sleeps until the hub is woken, a descriptor is readable or the deadline passes, unless `look`
+/// finds something first.
+pub(crate) fn doze<T>(
+    hub: &Hub,
+    descriptors: &[BorrowedFd<'_>],
+    deadline: Option<Instant>,
+    look: impl FnOnce() -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    let alarm = ALARM.with(Result::clone)?;
+    let _sleeper = hub.register(alarm.clone().into());
+    if let Some(found) = look()? {
+        return Ok(Some(found));
+    }
+    let all = [alarm.0.as_fd()].into_iter().chain(descriptors.iter().copied());
+    let mut wanted: smallvec::SmallVec<[_; 2]> =
+        all.map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN)).collect();
+    let left = deadline
+        .and_then(|deadline| deadline.saturating_duration_since(Instant::now()).try_into().ok());
+    // A signal only makes the caller look again.
+    _ = rustix::event::poll(&mut wanted, left.as_ref());
+    while !wanted[0].revents().is_empty() && alarm.0.lower() {}
+    Ok(None)
+}
+
+/// `None` once the deadline has passed, or the flag is set and the hub woken.
+pub(crate) fn wait_until<S: Source + ?Sized>(
+    source: &S,
+    deadline: Option<Instant>,
+    interrupted: &AtomicBool,
+) -> Result<Option<S::Item>> {
+    while !interrupted.load(SeqCst) {
+        let found = source.poll()?;
+        if found.is_some() || deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            return Ok(found);
+        }
+        source.prepare_to_sleep()?;
+        let look =
+            || Ok(if interrupted.load(SeqCst) { Some(None) } else { source.poll()?.map(Some) });
+        if let Some(found) = doze(source.hub(), source.descriptor().as_slice(), deadline, look)? {
+            return Ok(found);
+        }
+    }
+    Ok(None)
+}
+
+/// Something that has news: completions, events, requests to connect, answers.
+///
+/// Each item goes to one caller. Closing the source ends every wait with [`ErrorKind::Closed`].
+pub trait Source: Sealed {
+    /// One piece of news.
+    type Item;
+
+    /// Takes the next item, if there is one. It never waits for one.
+    #[doc(alias = "ib_poll_cq", alias = "ibv_poll_cq")]
+    fn poll(&self) -> Result<Option<Self::Item>>;
+
+    /// Sleeps until there is an item.
+    fn wait(&self) -> Result<Self::Item> {
+        loop {
+            if let Some(item) = wait_until(self, None, &AtomicBool::new(false))? {
+                return Ok(item);
+            }
+        }
+    }
+
+    /// Sleeps until there is an item, or gives `None` after `timeout`.
+    fn wait_timeout(&self, timeout: Duration) -> Result<Option<Self::Item>> {
+        wait_until(self, Instant::now().checked_add(timeout), &AtomicBool::new(false))
+    }
+
+    /// Waits for an item in a Tokio runtime that has I/O enabled. Dropping the future loses none.
+    #[cfg(feature = "tokio")]
+    fn next(&self) -> impl Future<Output = Result<Self::Item>> + Send {
+        use std::task::Poll;
+        async move {
+            let mut registration = None;
+            loop {
+                if let Some(item) = self.poll()? {
+                    return Ok(item);
+                }
+                if registration.is_none() {
+                    registration = self
+                        .descriptor()
+                        .map(|descriptor| self.hub().registration(descriptor))
+                        .transpose()?;
+                }
+                self.prepare_to_sleep()?;
+                let mut readable = std::pin::pin!(async {
+                    match &registration {
+                        Some(registration) => registration
+                            .readable()
+                            .await
+                            .map(|mut ready| ready.clear_ready())
+                            .map_err(cannot_await),
+                        None => std::future::pending().await,
+                    }
+                });
+                let mut sleeper = None;
+                let look = std::future::poll_fn(|context| {
+                    let was_woken =
+                        sleeper.replace(self.hub().register(context.waker().clone())).is_some();
+                    match (readable.as_mut().poll(context)?, self.poll()?) {
+                        (Poll::Pending, None) if !was_woken => Poll::Pending,
+                        (_, found) => Poll::Ready(Ok::<_, Error>(found)),
+                    }
+                });
+                if let Some(item) = look.await? {
+                    return Ok(item);
+                }
+            }
+        }
+    }
+
+    /// Calls `callback` with each item on a new thread, and last of all with an error if there is one.
+    ///
+    /// No call follows the drop of the result, or a `close` of the source or of what it was made from.
+    /// Both wait for a call in progress, unless they are made in a callback themselves.
+    fn on_each(
+        self,
+        mut callback: impl FnMut(Result<Self::Item>) + Send + 'static,
+    ) -> Result<Callback>
+    where
+        Self: Sized + Send + 'static,
+    {
+        self.hub().clone().spawn(move |is_stopped| {
+            loop {
+                match wait_until(&self, None, is_stopped) {
+                    Ok(Some(item)) => callback(Ok(item)),
+                    Err(error) if error.kind() != ErrorKind::Closed => return callback(Err(error)),
+                    Ok(None) | Err(_) => return,
+                }
+            }
+        })
+    }
+}

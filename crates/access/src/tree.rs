@@ -1,0 +1,192 @@
+//! Who owns what: children keep their parents alive, and closing a parent closes its children.
+//!
+//! Locks are taken from parent to child, and a domain's before those of its adapter's queues.
+
+use std::any::Any;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+
+use softib_provider::lock;
+
+use crate::source::Hub;
+use crate::{Error, Result};
+
+/// Names an object in events. No two objects of a process ever have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ObjectId(pub(crate) u64);
+
+impl ObjectId {
+    pub(crate) fn fresh() -> Self {
+        static LAST: AtomicU64 = AtomicU64::new(0);
+        Self(LAST.fetch_add(1, Relaxed) + 1)
+    }
+}
+
+/// The order in which siblings are closed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Rank {
+    /// Whatever has something to tell the network as it goes.
+    Service,
+    QueuePair,
+    SharedReceives,
+    Window,
+    Region,
+    /// Domains, adapters and the fabric.
+    Container,
+    /// What the domains of an adapter share.
+    Common,
+}
+
+pub(crate) trait Resource: Send + Sync + 'static {
+    const NAME: &str;
+    const RANK: Rank;
+
+    /// Until this has succeeded the value is not dropped, so it may hold memory that the adapter uses.
+    fn release(&self) -> Result<()>;
+}
+
+type Key = (Rank, Reverse<ObjectId>);
+type Children = Mutex<BTreeMap<Key, Arc<dyn Member>>>;
+
+trait Member: Send + Sync {
+    /// Adds to `shut` each node that it closes.
+    fn shut(self: Arc<Self>, shut: &mut Vec<Arc<dyn Member>>) -> Result<()>;
+    fn hub(&self) -> &Hub;
+}
+
+pub(crate) struct Node<T> {
+    /// Only what the provider refuses after a destroy may be done with it outside [`Node::with`].
+    pub value: T,
+    pub id: ObjectId,
+    pub hub: Hub,
+    is_open: RwLock<bool>,
+    children: Children,
+}
+
+impl<T: Resource> Node<T> {
+    /// The object stays open for as long as `act` runs.
+    pub fn with<R>(&self, act: impl FnOnce(&T) -> Result<R>) -> Result<R> {
+        let is_open = self.is_open.read().unwrap_or_else(PoisonError::into_inner);
+        if *is_open {
+            act(&self.value)
+        } else {
+            Err(Error::new(softib_provider::Error::closed(T::NAME)))
+        }
+    }
+}
+
+impl<T: Resource> Member for Node<T> {
+    fn shut(self: Arc<Self>, shut: &mut Vec<Arc<dyn Member>>) -> Result<()> {
+        let mut is_open = self.is_open.write().unwrap_or_else(PoisonError::into_inner);
+        if *is_open {
+            let children: Vec<_> = lock(&self.children).values().cloned().collect();
+            children.into_iter().map(|child| child.shut(shut)).fold(Ok(()), Result::and)?;
+            self.value.release()?;
+            *is_open = false;
+        }
+        shut.push(self.clone());
+        Ok(())
+    }
+
+    fn hub(&self) -> &Hub {
+        &self.hub
+    }
+}
+
+trait Parent: Send + Sync {
+    fn children(&self) -> &Children;
+}
+
+impl<T: Resource> Parent for Owned<T> {
+    fn children(&self) -> &Children {
+        &self.node.children
+    }
+}
+
+/// The hold on a node, which closes it when it is dropped.
+pub(crate) struct Owned<T: Resource> {
+    node: Arc<Node<T>>,
+    parent: Option<Arc<dyn Parent>>,
+    /// Whatever else must outlive it.
+    needs: Vec<Arc<dyn Any + Send + Sync>>,
+}
+
+impl<T: Resource> Owned<T> {
+    pub fn root(id: ObjectId, value: T) -> Self {
+        let node = Node {
+            value,
+            id,
+            hub: Hub::default(),
+            is_open: RwLock::new(true),
+            children: Children::default(),
+        };
+        Self { node: Arc::new(node), parent: None, needs: Vec::new() }
+    }
+
+    pub fn child<C: Resource>(
+        self: &Arc<Self>,
+        make: impl FnOnce(&T, ObjectId) -> Result<C>,
+    ) -> Result<Owned<C>> {
+        self.with(|value| {
+            let id = ObjectId::fresh();
+            let mut child = Owned::root(id, make(value, id)?);
+            child.set_parent(self);
+            Ok(child)
+        })
+    }
+
+    fn key(&self) -> Key {
+        (T::RANK, Reverse(self.node.id))
+    }
+
+    /// The caller keeps `parent` open meanwhile. The earlier parent is returned, since dropping it
+    /// may close it.
+    pub fn set_parent<P: Resource>(&mut self, parent: &Arc<Owned<P>>) -> impl Sized + use<T, P> {
+        let earlier = self.parent.replace(parent.clone());
+        earlier.iter().for_each(|earlier| drop(lock(earlier.children()).remove(&self.key())));
+        lock(parent.children()).insert(self.key(), self.node.clone());
+        earlier
+    }
+
+    pub fn needing(mut self, other: Arc<dyn Any + Send + Sync>) -> Self {
+        self.needs.push(other);
+        self
+    }
+
+    pub fn node(&self) -> &Arc<Node<T>> {
+        &self.node
+    }
+
+    pub fn close(&self) -> Result<()> {
+        let mut shut = Vec::new();
+        let outcome = self.node.clone().shut(&mut shut);
+        // Only now that no lock is held, which a callback might be waiting for.
+        shut.iter().for_each(|member| member.hub().wake());
+        shut.iter().for_each(|member| member.hub().join_threads());
+        outcome
+    }
+}
+
+impl<T: Resource> Deref for Owned<T> {
+    type Target = Node<T>;
+
+    #[inline]
+    fn deref(&self) -> &Node<T> {
+        &self.node
+    }
+}
+
+impl<T: Resource> Drop for Owned<T> {
+    fn drop(&mut self) {
+        match (self.close(), &self.parent) {
+            (Ok(()), Some(parent)) => drop(lock(parent.children()).remove(&self.key())),
+            // Its parent tries again when it closes.
+            (Err(_), Some(_)) | (Ok(()), None) => {}
+            (Err(_), None) => std::mem::forget(self.node.clone()),
+        }
+    }
+}
