@@ -1,4 +1,6 @@
 //! RoCE between two network namespaces, beside TCP and UDP over the same veth pair.
+//!
+//! It needs perftest, iperf3 and sockperf.
 
 use std::io::Read;
 use std::process::{Child, Command, Stdio};
