@@ -124,8 +124,8 @@ impl SystemCmChannel {
                 found.param.ud,
             )
         };
-        // SAFETY: as above.
         let data = (!conn.private_data.is_null()).then(|| {
+        // SAFETY: as above.
             unsafe { std::slice::from_raw_parts(conn.private_data, conn.private_data_len.into()) }
                 .to_vec()
         });
@@ -202,8 +202,8 @@ impl CmChannel for SystemCmChannel {
             _ => return Err(Error::unsupported("setting up connections of this type")),
         };
         let create = self.line.library.rdma_create_id;
-        // SAFETY: the usual rules.
         self.line.object.with(|channel| {
+        // SAFETY: the usual rules.
             check("create a connection", unsafe { create(channel, &mut id, 0, space as c_int) })
         })?;
         self.wrap(id)
@@ -414,8 +414,8 @@ impl CmId for SystemCmId {
     fn move_to(&self, channel: &dyn CmChannel) -> Result<u32> {
         let line =
             &(channel as &dyn Any).downcast_ref::<SystemCmChannel>().ok_or_else(foreign)?.line;
-        // SAFETY: the usual rules.
         line.object.with(|channel| {
+        // SAFETY: the usual rules.
             self.call("move a connection", |id| unsafe {
                 (self.library.rdma_migrate_id)(id, channel)
             })

@@ -106,8 +106,8 @@ impl SystemCompletionQueue {
         token: u64,
     ) -> Result<Self> {
         let device = &context.device;
-        // SAFETY: the usual rules.
         let create = |channel| {
+        // SAFETY: the usual rules.
             Object::new("completion queue", unsafe {
                 (device.verbs.ibv_create_cq)(device.pointer, entries, token, channel, 0)
             })
@@ -123,8 +123,8 @@ impl SystemCompletionQueue {
     #[inline]
     fn take(&self) -> Result<Option<Completion>> {
         let mut found = ibv_wc::default();
-        // SAFETY: the usual rules, with room for the one completion that is asked for.
         self.object.with(|queue| {
+        // SAFETY: the usual rules, with room for the one completion that is asked for.
             match unsafe { (self.context.device.operations().poll_cq)(queue, 1, &mut found) } {
                 0 => Ok(None),
                 1 => Ok(Some(translate(&found))),
@@ -168,8 +168,8 @@ impl CompletionQueue for SystemCompletionQueue {
     }
 
     fn arm(&self, solicited_only: bool) {
-        // SAFETY: the usual rules. It fails only if the queue has, which the next poll reports.
         _ = self.object.with(|queue| {
+        // SAFETY: the usual rules. It fails only if the queue has, which the next poll reports.
             Ok(unsafe {
                 (self.context.device.operations().req_notify_cq)(queue, solicited_only.into())
             })
@@ -184,8 +184,8 @@ impl CompletionQueue for SystemCompletionQueue {
                 spilled.len()
             )));
         }
-        // SAFETY: the usual rules.
         self.object.with(|queue| {
+        // SAFETY: the usual rules.
             check("resize a completion queue", unsafe {
                 (self.context.device.verbs.ibv_resize_cq)(queue, entries)
             })

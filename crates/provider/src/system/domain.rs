@@ -61,8 +61,8 @@ impl SystemDomain {
     pub fn address_handle(&self, address: &Address) -> Result<*mut c_void> {
         let mut addresses = lock(&self.addresses);
         if !addresses.contains_key(address) {
-            // SAFETY: the usual rules.
             let create = |domain| {
+            // SAFETY: the usual rules.
                 Object::new("address handle", unsafe {
                     (self.context.device.verbs.ibv_create_ah)(domain, &mut address.into())
                 })

@@ -38,8 +38,8 @@ impl SystemSharedReceiveQueue {
             attr: ibv_srq_attr { max_wr: size.depth, max_sge: size.segments, srq_limit: 0 },
         };
         let create = domain.context.device.verbs.ibv_create_srq;
-        // SAFETY: the usual rules.
         let object = domain.object.with(|domain| {
+        // SAFETY: the usual rules.
             Object::new("shared receive queue", unsafe { create(domain, &mut setup) })
         })?;
         Ok(Self { domain, object })
@@ -47,8 +47,8 @@ impl SystemSharedReceiveQueue {
 
     fn attributes(&self) -> ibv_srq_attr {
         let mut found = ibv_srq_attr { max_wr: 0, max_sge: 0, srq_limit: 0 };
-        // SAFETY: the usual rules.
         _ = self.object.with(|queue| {
+        // SAFETY: the usual rules.
             Ok(unsafe { (self.domain.context.device.verbs.ibv_query_srq)(queue, &mut found) })
         });
         found
@@ -59,8 +59,8 @@ impl SystemSharedReceiveQueue {
             self.domain.context.device.verbs.ibv_modify_srq,
             ibv_srq_attr { max_wr, max_sge: 0, srq_limit },
         );
-        // SAFETY: the usual rules.
         self.object.with(|queue| {
+        // SAFETY: the usual rules.
             check("change a shared receive queue", unsafe { modify(queue, &mut new, mask) })
         })
     }
@@ -79,8 +79,8 @@ impl SharedReceiveQueue for SystemSharedReceiveQueue {
 
     fn post(&self, id: u64, segments: &[Segment]) -> Result<()> {
         let post = self.domain.context.device.operations().post_srq_recv;
-        // SAFETY: the usual rules.
         self.object.with(|queue| {
+        // SAFETY: the usual rules.
             check("post a receive", unsafe {
                 post(queue, &mut receive_request(id, segments), &mut null_mut())
             })
@@ -183,8 +183,8 @@ impl SystemQueuePair {
     /// The attributes go as they are, since some have no place in [`Attributes`].
     pub fn modify_in_c(&self, attributes: &mut ibv_qp_attr, mask: u32) -> Result<()> {
         let action = format!("set {} of a queue pair", AttributeMask::from_bits_retain(mask));
-        // SAFETY: the usual rules.
         self.object.with(|queue_pair| {
+        // SAFETY: the usual rules.
             check(&action, unsafe { (self.verbs().ibv_modify_qp)(queue_pair, attributes, mask) })
         })
     }
@@ -196,8 +196,8 @@ impl SystemQueuePair {
     #[inline]
     fn post(&self, request: &mut ibv_send_wr) -> Result<()> {
         let post = self.domain.context.device.operations().post_send;
-        // SAFETY: the usual rules. The caller of `post_sends` vouches for inline data.
         self.object.with(|queue_pair| {
+        // SAFETY: the usual rules. The caller of `post_sends` vouches for inline data.
             check("post a request", unsafe { post(queue_pair, request, &mut null_mut()) })
         })
     }
@@ -232,8 +232,8 @@ impl SystemQueuePair {
                 .ok_or_else(|| Error::unsupported("memory windows"))?;
             let mut request =
                 ibv_mw_bind { wr_id: request.wr_id, send_flags: request.send_flags, bind_info };
-            // SAFETY: the usual rules.
             self.object.with(|queue_pair| {
+            // SAFETY: the usual rules.
                 check("bind a window", unsafe { bind(queue_pair, window, &mut request) })
             })
         };
@@ -272,8 +272,8 @@ impl QueuePair for SystemQueuePair {
 
     fn query(&self) -> Result<Attributes> {
         let (mut found, mut mask) = (ibv_qp_attr::default(), AttributeMask::all());
-        // SAFETY: the usual rules. Zeros are a valid setup.
         self.object.with(|queue_pair| {
+        // SAFETY: the usual rules. Zeros are a valid setup.
             check("query a queue pair", unsafe {
                 (self.verbs().ibv_query_qp)(
                     queue_pair,
@@ -294,8 +294,8 @@ impl QueuePair for SystemQueuePair {
     fn set_attached(&self, group: Gid, lid: Lid, attached: bool) -> Result<()> {
         let call =
             if attached { self.verbs().ibv_attach_mcast } else { self.verbs().ibv_detach_mcast };
-        // SAFETY: the usual rules.
         self.object.with(|queue_pair| {
+        // SAFETY: the usual rules.
             check("attach to a group, or detach", unsafe {
                 call(queue_pair, &RawGid(group.0), lid.0)
             })
@@ -350,8 +350,8 @@ impl QueuePair for SystemQueuePair {
             return Err(Error::invalid("the queue pair takes its receives from a shared queue"));
         }
         let post = self.domain.context.device.operations().post_recv;
-        // SAFETY: the usual rules.
         self.object.with(|queue_pair| {
+        // SAFETY: the usual rules.
             check("post a receive", unsafe {
                 post(queue_pair, &mut receive_request(id, segments), &mut null_mut())
             })
