@@ -324,10 +324,13 @@ impl Lane {
         ahead(self.tail(), position) > 0 || self.stamp_at(position).is_some()
     }
 
+    /// What is in the lane now is polled before whatever is put into any lane later.
+    pub fn seal(&self) {
+        self.queue.block.epoch.fetch_add(1, AcqRel);
+    }
+
     /// Makes the lane of a producer that has left, or died, fit for another.
     pub fn repair(&self) {
-        // What is still in it must be polled before whatever its queue pairs put into another lane.
-        self.queue.block.epoch.fetch_add(1, AcqRel);
         let tail = self.tail().wrapping_add(self.stamp_at(self.tail()).is_some().into());
         self.control().producer.tail.store(tail, Release);
         self.control().producer.reserved.store(tail, Release);

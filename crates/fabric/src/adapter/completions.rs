@@ -94,6 +94,8 @@ impl CompletionQueue {
     pub fn release_lane(&mut self, index: u32) {
         let used = &mut self.lanes[index as usize];
         used.links -= 1;
+        // The link's successor may get another lane: a free one, or one that a resize has added.
+        used.lane.seal();
         if used.links == 0 {
             used.lane.repair();
         }
