@@ -186,12 +186,12 @@ mod tests {
     fn an_armed_queue_fires_once_and_only_for_what_was_asked() {
         let (CompletionReader { queue, .. }, [_]) = queue_with_lanes(15);
         assert!(!queue.fire(true));
-        queue.arm(true);
+        queue.arm(true, 0);
         assert_eq!(
             [false, true, true].map(|solicited| queue.fire(solicited)),
             [false, true, false]
         );
-        queue.arm(false);
+        queue.arm(false, 0);
         assert!(queue.fire(false));
         assert_eq!([0, 2].map(|taken| queue.events_beyond(taken)), [2, 0]);
     }

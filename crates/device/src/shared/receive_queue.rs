@@ -247,7 +247,7 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(seed);
             let size = QueueSize { depth: random.u32(1..=8), segments: 0 };
             let queue = ReceiveQueue::open(&Arena::create().unwrap().queues, 0, size).unwrap();
-            let mut busy = vec![false; queue.slots() as usize];
+            let mut busy = vec![false; 2 * queue.slots() as usize];
             let (mut position, mut posted, mut claimed, mut held) = (0, 0, 0, Vec::new());
             for _ in 0..500 {
                 match random.u8(..7) {
