@@ -123,8 +123,12 @@ pub trait Context: Send + Sync {
     fn vendor_call(&self, _request: &[u8]) -> Result<Vec<u8>> {
         Err(Error::unsupported("vendor calls"))
     }
-    /// Destroys whatever objects remain.
+    /// Destroys whatever objects remain, if this was the process's last opening of the context.
     fn close(&self) -> Result<()>;
+    /// After closing: whether the process has imported the context too, and so still has it open.
+    fn is_still_open(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]

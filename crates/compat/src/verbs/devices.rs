@@ -187,8 +187,12 @@ entry! {
     }
 
     control fn ibv_close_device(context: Object<Context>) -> Value {
-        context.get()?.inner.close()?;
-        adoption::release_all(context.token());
+        let inner = &context.get()?.inner;
+        inner.close()?;
+        // Regions live on while the process has the context open in any way, and need their pages.
+        if !inner.is_still_open() {
+            adoption::release_all(inner.handle().into());
+        }
         Object::<Extended>::from_token(context.token() - CONTEXT_AT).destroy(|_| Ok(()))?;
         Ok(Value(0))
     }

@@ -16,7 +16,7 @@ pub struct Region {
     pub c: ibv_mr,
     inner: Arc<dyn softib_provider::Region>,
     /// Only for a region that was made here, of the program's own memory.
-    own: Option<(Terms, Lease)>,
+    own: Option<(Terms, Arc<Lease>)>,
     _domain: Users,
 }
 
@@ -58,12 +58,11 @@ impl Region {
         replaced: Option<&Self>,
     ) -> Result<Self> {
         let (domain, (access, flags)) = (pd.get()?, rights(terms.flags)?);
-        let context = domain.c.context;
+        let context = &*domain.c.context.get()?.inner;
+        let owner = context.handle().into();
         let (lease, extents) = match flags.contains(RegionFlags::ON_DEMAND) {
-            true => (adoption::suspend(context.token()), Vec::new()),
-            false => {
-                adoption::lease(&*context.get()?.inner, context.token(), addr as usize, length)?
-            }
+            true => (adoption::suspend(owner), Vec::new()),
+            false => adoption::lease(context, owner, addr as usize, length)?,
         };
         let iova = if flags.contains(RegionFlags::ZERO_BASED) { 0 } else { terms.iova };
         let registration = Registration {
@@ -84,7 +83,7 @@ impl Region {
         };
         let region = Self::new(pd, addr, length, inner?)?;
         lease.bind(&region.inner);
-        Ok(Self { own: Some((terms, lease)), ..region })
+        Ok(Self { own: Some((terms, Arc::new(lease))), ..region })
     }
 }
 
@@ -151,7 +150,9 @@ entry! {
         Object::create(|_| Region::new(pd, std::ptr::null_mut(), length as usize, inner))
     }
 
+    /// The region may live on, so its creator's lease lasts until the context is closed.
     control fn ibv_unimport_mr(region: Object<Region>) -> () {
+        std::mem::forget(region.get()?.own.clone());
         region.destroy(|_| Ok(())).map(drop)
     }
 

@@ -280,7 +280,7 @@ records! {
     }
     struct CreateWindow { domain: Handle, kind: WindowKind }
     /// For importing a domain, or else a region.
-    struct Describe { object: Handle, is_domain: bool, padding: [u8; 3] }
+    struct Describe { context: Handle, object: Handle, is_domain: bool, padding: [u8; 3] }
     struct Description { length: u64, key: u32, domain: Handle }
     /// Device memory if it has no name: new, or another hold on `existing`. Memory with a name is
     /// made by whoever names it first.
@@ -374,9 +374,9 @@ records! {
         channel: Handle,
         lane: u32,
         target: Qpn,
- /// Windows of type 2 are bound to it.
- target_handle: Handle,
- /// What completions give as the source of a message.
+        /// Windows of type 2 are bound to it.
+        target_handle: Handle,
+        /// What completions give as the source of a message.
         source: Qpn,
         access: Access,
         target_qkey: u32,
@@ -388,6 +388,7 @@ records! {
         mtu: Mtu,
         /// A send that finds no receive may wait for one.
         patient: bool,
-        path_bits: u8, padding: u8,
+        path_bits: u8,
+        padding: u8,
     }
 }

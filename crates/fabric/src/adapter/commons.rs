@@ -104,7 +104,7 @@ impl Adapters {
     ) -> Result<Message> {
         let home = self.home_in(caller, context)?;
         let held = existing.some().map(|existing| {
-            self.home_of(caller, existing, Kind::Memory)
+            self.check_importable(caller, context, existing, Kind::Memory)
                 .map(|_| self.memories[&existing].pages.clone())
         });
         let (held, commons) = (held.transpose()?.flatten(), self.commons()?);

@@ -179,6 +179,20 @@ impl Adapters {
         home.ok_or_else(|| Error::invalid(format!("there is no such {}", kind.name())))
     }
 
+    /// The caller may hold other contexts too, whose handles mean nothing in this one.
+    pub(super) fn check_importable(
+        &self,
+        caller: Handle,
+        context: Handle,
+        object: Handle,
+        kind: Kind,
+    ) -> Result<()> {
+        match self.home_of(caller, object, kind)?.context == context {
+            true => Ok(()),
+            false => Err(Error::invalid(format!("the {} is in another context", kind.name()))),
+        }
+    }
+
     /// Destroys an object that nothing depends on. Returns the tickets of receives that go with it.
     pub(super) fn destroy(&mut self, object: Handle, kind: Kind) -> Poll<Vec<u32>> {
         let mut tickets = Vec::new();

@@ -235,9 +235,10 @@ impl Adapters {
     pub(super) fn describe_object(
         &self,
         caller: Handle,
-        Describe { object, is_domain, .. }: Describe,
+        Describe { context, object, is_domain, .. }: Describe,
     ) -> Result<Description> {
-        self.home_of(caller, object, if is_domain { Kind::Domain } else { Kind::Region })?;
+        let kind = if is_domain { Kind::Domain } else { Kind::Region };
+        self.check_importable(caller, context, object, kind)?;
         let Region { length, domain, .. } =
             self.regions.keys.get(object).map(|live| live.region).unwrap_or_default();
         Ok(Description { length, key: self.regions.keys.key_of(object), domain })

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use softib_device::limits;
 use softib_device::protocol::{
@@ -36,6 +36,7 @@ pub(super) struct Holding {
 }
 
 pub(super) struct SoftContext {
+    this: Weak<Self>,
     soft: Soft,
     info: DeviceInfo,
     pub token: Handle,
@@ -83,7 +84,8 @@ impl SoftContext {
             return Ok(context);
         }
         let (holding, token, descriptor) = hold(&soft, &info, token)?;
-        let context = Arc::new(Self {
+        let context = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
             soft,
             info,
             token,
@@ -96,13 +98,30 @@ impl SoftContext {
         Ok(context)
     }
 
+    /// The child may have imported the context already, and the daemon allows it only one hold.
+    fn join(&self) -> Result<(Arc<Holding>, OwnedFd)> {
+        let session = self.soft.session()?;
+        let mut open = lock(&session.contexts);
+        let (imported, openings) = open.get(&self.token).cloned().unwrap_or_default();
+        let joined = match imported.upgrade() {
+            Some(imported) => {
+                let descriptor = rustix::io::fcntl_dupfd_cloexec(&imported.descriptor, 0);
+                (imported.holding()?, descriptor.map_err(Error::during("join the context"))?)
+            }
+            None => hold(&self.soft, &self.info, self.token)
+                .map(|(holding, _, descriptor)| (holding, descriptor))?,
+        };
+        open.insert(self.token, (self.this.clone(), openings + 1));
+        Ok(joined)
+    }
+
     /// A forked child joins the context on first use, and from then on gets its own events.
     pub fn holding(&self) -> Result<Arc<Holding>> {
         let mut slot = lock(self.holding.get());
         if let Some(holding) = &*slot {
             return Ok(holding.clone());
         }
-        let (holding, _, descriptor) = hold(&self.soft, &self.info, self.token)?;
+        let (holding, descriptor) = self.join()?;
         let _ = rustix::fs::fcntl_getfl(&self.descriptor)
             .and_then(|flags| rustix::fs::fcntl_setfl(&descriptor, flags));
         // SAFETY: both descriptors are ours. The program knows the old one's number, which stays open.
@@ -218,7 +237,12 @@ impl Context for SoftContext {
     }
 
     fn import_domain(self: Arc<Self>, handle: u32) -> Result<Arc<dyn Domain>> {
-        self.call(&Describe { object: Handle(handle), is_domain: true, padding: [0; _] })?;
+        self.call(&Describe {
+            context: self.token,
+            object: Handle(handle),
+            is_domain: true,
+            padding: [0; _],
+        })?;
         Ok(Arc::new(SoftDomain::new(self, Handle(handle))))
     }
 
@@ -252,6 +276,11 @@ impl Context for SoftContext {
         limits::at_most("bytes of trailer", request.len().try_into().unwrap_or(u32::MAX), LONGEST)?;
         let request = Message::request(&VendorCall { context: self.token }).with_trailer(request);
         Ok(self.holding()?.session.connection.send(request)?.trailer)
+    }
+
+    fn is_still_open(&self) -> bool {
+        let session = lock(self.soft.0.session.get()).clone();
+        session.is_some_and(|session| lock(&session.contexts).contains_key(&self.token))
     }
 
     fn close(&self) -> Result<()> {

@@ -101,6 +101,7 @@ impl Domain for SoftDomain {
 
     fn import_region(&self, handle: u32) -> Result<(Box<dyn Region>, u64)> {
         let found = self.context.call(&Describe {
+            context: self.context.token,
             object: Handle(handle),
             is_domain: false,
             padding: [0; _],
