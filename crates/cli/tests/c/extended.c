@@ -1,6 +1,8 @@
 /* The extended interfaces: polling with ibv_start_poll() and posting with ibv_wr_*(). */
 #include "support.h"
 
+#include <time.h>
+
 #define SEND_OPS (IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM)
 #define RC_OPS                                                                                     \
     (SEND_OPS | IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM |                   \
@@ -206,6 +208,95 @@ CASE(batch_deeper_than_the_queue_gives_enomem_and_posts_nothing) {
     PAIR(a, b, .send_ops = RC_OPS, .depth = 4);
     CHECK_EQ(ibv_wr_complete(start_writes(a, 5)), ENOMEM);
     check_nothing_was_posted(a, b);
+}
+
+static void write_word(struct end *a, uint64_t id, uint32_t rkey, uint64_t remote, uint64_t word) {
+    struct ibv_qp_ex *qp = start_batch(a);
+    ibv_wr_atomic_write(numbered(qp, id), rkey, remote, &word);
+    OK(ibv_wr_complete(qp));
+}
+
+BUFFER_CASE(atomic_write_stores_one_word_and_needs_no_inline_room) {
+    PAIR(a, b, .send_ops = SEND_OPS | IBV_QP_EX_WITH_ATOMIC_WRITE, .inline_size = 0, .sges = 1);
+    for (uint64_t i = 1; i <= 100; i++) {
+        write_word(a, i, a->peer.rkey, a->peer.buffer + 8, i * 0x0101010101010101);
+        CHECK_EQ(EXPECT_OK(a->send_cq, i).opcode, IBV_WC_ATOMIC_WRITE);
+        CHECK_EQ(((uint64_t *)b->buffer)[1], i * 0x0101010101010101);
+    }
+    CHECK_ZERO(b->buffer, 8);
+    CHECK_ZERO(b->buffer + 16, 8);
+    DELIVER(a, b);
+}
+
+BUFFER_CASE(atomic_write_needs_alignment_and_the_right_to_write) {
+    PAIR(a, b, .send_ops = SEND_OPS | IBV_QP_EX_WITH_ATOMIC_WRITE);
+    write_word(a, 1, a->peer.rkey, a->peer.buffer + 4, ~0ull);
+    EXPECT(a->send_cq, 1, IBV_WC_REM_INV_REQ_ERR);
+    EXPECT_EVENT(b->context, IBV_EVENT_QP_REQ_ERR, b->qp);
+    CHECK_ZERO(b->buffer, 16);
+    reconnect_ends(a, b);
+    int rights = FULL_ACCESS & ~IBV_ACCESS_REMOTE_WRITE;
+    write_word(a, 2, MUST(ibv_reg_mr(b->pd, b->buffer, 16, rights))->rkey, a->peer.buffer, ~0ull);
+    EXPECT(a->send_cq, 2, IBV_WC_REM_ACCESS_ERR);
+    CHECK_ZERO(b->buffer, 16);
+}
+
+CASE(one_batch_binds_and_invalidates_windows) {
+    PAIR(a, b,
+         .send_ops = SEND_OPS | IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV |
+                     IBV_QP_EX_WITH_SEND_WITH_INV);
+    struct ibv_mr *mr = MUST(ibv_reg_mr(b->pd, b->buffer, 100, IBV_ACCESS_MW_BIND));
+    struct ibv_mw *mw = MUST(ibv_alloc_mw(b->pd, IBV_MW_TYPE_2));
+    struct ibv_mw_bind_info info = {mr, a->peer.buffer, 100, IBV_ACCESS_REMOTE_READ};
+    uint32_t first = ibv_inc_rkey(mw->rkey), second = ibv_inc_rkey(first);
+    struct ibv_qp_ex *qp = start_batch(b);
+    ibv_wr_bind_mw(numbered(qp, 1), mw, first, &info);
+    ibv_wr_local_inv(numbered(qp, 2), first);
+    ibv_wr_bind_mw(numbered(qp, 3), mw, second, &info);
+    OK(ibv_wr_complete(qp));
+    for (int i = 1; i <= 3; i++)
+        CHECK_EQ(EXPECT_OK(b->send_cq, i).opcode, i == 2 ? IBV_WC_LOCAL_INV : IBV_WC_BIND_MW);
+    COMPLETE(a, work_at(a, 4, IBV_WR_RDMA_READ, 100, b->buffer, second));
+
+    RECEIVE(b, 5, 100);
+    qp = start_batch(a);
+    ibv_wr_send_inv(numbered(qp, 5), second);
+    set_slice(qp, a, 0, 10);
+    OK(ibv_wr_complete(qp));
+    CHECK_EQ(EXPECT_OK(b->recv_cq, 5).invalidated_rkey, second);
+    OK(ibv_dereg_mr(mr));
+}
+
+static uint64_t device_time(struct ibv_context *context) {
+    struct ibv_values_ex values = {.comp_mask = IBV_VALUES_MASK_RAW_CLOCK};
+    OK(ibv_query_rt_values_ex(context, &values));
+    return values.raw_clock.tv_sec * 1000000000ull + values.raw_clock.tv_nsec;
+}
+
+CASE(timestamps_tell_when_a_completion_was_made_and_not_when_it_was_polled) {
+    struct ibv_pd *pd = open_pd(LAST);
+    struct ibv_cq_init_attr_ex init = {.cqe = 100,
+                                       .wc_flags = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP |
+                                                   IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK};
+    struct ibv_cq_ex *cq = MUST(ibv_create_cq_ex(pd->context, &init));
+    struct end *a = open_end(FIRST, OPTIONS());
+    struct end *b = open_end(LAST, OPTIONS(.pd = pd, .recv_cq = ibv_cq_ex_to_cq(cq)));
+    connect_ends(a, b);
+    /* Around the longest message that shares its completion entry with the time. */
+    for (int length = 64; length <= 88; length++) {
+        fill(a->buffer, length, length);
+        RECEIVE(b, length, 100);
+        uint64_t before = device_time(b->context);
+        COMPLETE(a, work(a, length, IBV_WR_SEND, length));
+        uint64_t after = device_time(b->context);
+        start_poll(cq);
+        CHECK_GE(ibv_wc_read_completion_ts(cq), before);
+        CHECK_LE(ibv_wc_read_completion_ts(cq), after);
+        long long seconds = ibv_wc_read_completion_wallclock_ns(cq) / 1000000000;
+        CHECK_LE(llabs(seconds - time(NULL)), PATIENCE_SECONDS);
+        ibv_end_poll(cq);
+        CHECK_PATTERN(b->buffer, length, length);
+    }
 }
 
 CASE(plain_queue_pair_has_no_extended_form) {

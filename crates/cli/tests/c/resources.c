@@ -200,20 +200,34 @@ CASE(library_starts_no_thread_and_installs_no_signal_handler) {
     }
 }
 
-CASE(memory_windows_are_unsupported) {
-    struct ibv_pd *pd = open_pd(FIRST);
-    CHECK_EQ(limits_of(pd->context).device_cap_flags & IBV_DEVICE_MEM_WINDOW, 0);
-    REFUSED(ibv_alloc_mw(pd, IBV_MW_TYPE_1), EOPNOTSUPP);
-    REFUSED(ibv_alloc_mw(pd, IBV_MW_TYPE_2), EOPNOTSUPP);
+CASE(optional_features_are_advertised) {
+    struct ibv_device_attr_ex device;
+    OK(ibv_query_device_ex(open_device(FIRST), NULL, &device));
+    unsigned flags = IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_XRC |
+                     IBV_DEVICE_MEM_MGT_EXTENSIONS | IBV_DEVICE_SRQ_RESIZE;
+    CHECK_EQ(device.orig_attr.device_cap_flags & flags, flags);
+    CHECK_EQ(device.odp_caps.general_caps, IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT);
+    CHECK(device.orig_attr.max_mw > 0 && device.max_dm_size > 0 && device.hca_core_clock > 0);
+    CHECK(device.cq_mod_caps.max_cq_count > 0 && device.cq_mod_caps.max_cq_period > 0);
+    CHECK_EQ(device.tm_caps.max_num_tags, 0);
 }
 
-CASE(xrc_is_unsupported) {
+CASE(raw_ethernet_is_unsupported) {
+    REFUSED(create_qp(open_end(FIRST, OPTIONS()), IBV_QPT_RAW_PACKET, CAP()), EOPNOTSUPP);
+}
+
+CASE(tag_matching_is_unsupported) {
     struct end *a = open_end(FIRST, OPTIONS());
-    struct ibv_xrcd_init_attr init = {IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1,
-                                      O_CREAT};
-    CHECK_EQ(limits_of(a->context).device_cap_flags & IBV_DEVICE_XRC, 0);
-    REFUSED(ibv_open_xrcd(a->context, &init), EOPNOTSUPP);
-    REFUSED(create_qp(a, IBV_QPT_XRC_SEND, CAP()), EOPNOTSUPP);
+    struct ibv_srq_init_attr_ex init = {
+        .attr = {4, 1, 0},
+        .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_CQ |
+                     IBV_SRQ_INIT_ATTR_TM,
+        .srq_type = IBV_SRQT_TM,
+        .pd = a->pd,
+        .cq = a->recv_cq,
+        .tm_cap = {1, 1},
+    };
+    REFUSED(ibv_create_srq_ex(a->context, &init), EOPNOTSUPP);
 }
 
 CASE(flows_are_unsupported) {

@@ -258,6 +258,8 @@ struct work work(const struct end *end, uint64_t id, enum ibv_wr_opcode opcode, 
 /* The same for a one-sided request aimed at another region. */
 struct work work_at(const struct end *end, uint64_t id, enum ibv_wr_opcode opcode, size_t length,
                     const void *remote, uint32_t rkey);
+/* The same request with other local bytes. */
+struct work with_local(struct work work, const void *local, uint32_t lkey);
 int try_post(struct end *end, struct work work);
 /* Posts with one call. On an error, `bad` gets the index that bad_wr names. */
 int try_post_chain(struct end *end, struct work *works, int count, int *bad);
@@ -282,6 +284,14 @@ void deliver(const char *at, struct end *from, struct end *to);
 #define COMPLETE(end, request) complete(HERE, end, request)
 /* Sends one message and checks that it is the next to arrive, intact. */
 #define DELIVER(from, to) deliver(HERE, from, to)
+/* Posts a request that must fail, and connects the ends again. */
+#define FAILS(from, to, request, status)                                                           \
+    ({                                                                                             \
+        struct work failing_ = (request);                                                          \
+        POST(from, failing_);                                                                      \
+        EXPECT((from)->send_cq, failing_.wr.wr_id, status);                                        \
+        reconnect_ends(from, to);                                                                  \
+    })
 #define EXPECT_STATE(end, state) CHECK_EQ(state_of(end), state)
 
 /* ---- Asynchronous events ---- */

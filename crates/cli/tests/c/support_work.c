@@ -32,6 +32,12 @@ struct work work(const struct end *end, uint64_t id, enum ibv_wr_opcode opcode, 
     return work_at(end, id, opcode, length, (void *)(uintptr_t)end->peer.buffer, end->peer.rkey);
 }
 
+struct work with_local(struct work work, const void *local, uint32_t lkey) {
+    work.sge.addr = (uintptr_t)local;
+    work.sge.lkey = lkey;
+    return work;
+}
+
 int try_post_chain(struct end *end, struct work *works, int count, int *bad) {
     for (int i = 0; i < count; i++) {
         works[i].wr.sg_list = works[i].wr.sg_list ?: &works[i].sge;

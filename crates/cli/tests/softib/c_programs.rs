@@ -76,6 +76,7 @@ macro_rules! programs {
 }
 
 programs! {
-    adoption adoption_hooks adoption_races atomics behaviour channels completions datagrams errors
-    extended lifetimes processes queues regions resources srq states transfers transitions
+    adoption adoption_hooks adoption_races atomics behaviour channels completions datagrams
+    device_memory domains errors extended importing lifetimes on_demand processes queues
+    region_kinds regions resizing resources srq states transfers transitions windows xrc
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 use crate::support::{MODES, SOFTIB, Sandbox, start_pair, stdout, text};
 
 /// `-c` has them check what they receive.
-const PINGPONGS: [&str; 8] = [
+const PINGPONGS: [&str; 12] = [
     "ibv_rc_pingpong -c -n 200",
     "ibv_rc_pingpong -c -n 200 -e",
     "ibv_rc_pingpong -c -n 200 -N",
@@ -15,6 +15,10 @@ const PINGPONGS: [&str; 8] = [
     "ibv_ud_pingpong -c -n 200 -s 512",
     "ibv_ud_pingpong -c -n 200 -s 512 -g 0",
     "ibv_srq_pingpong -c -n 200 -e",
+    "ibv_rc_pingpong -c -n 200 -o",
+    "ibv_rc_pingpong -c -n 200 -o -O -P",
+    "ibv_rc_pingpong -c -n 200 -j",
+    "ibv_rc_pingpong -c -n 200 -t",
 ];
 
 const PERFTESTS: [&str; 10] = [
@@ -53,6 +57,7 @@ fn check_all(mode: &[&str]) -> u64 {
     for line in PINGPONGS {
         check_pair(line, "iters in", |words| sandbox.run(mode, words));
     }
+    check_pair("ibv_xsrq_pingpong -n 200", "success", |words| sandbox.run(mode, words));
     for line in PERFTESTS {
         check_pair(&format!("{line} -F -n 200"), "#iterations", |words| sandbox.run(mode, words));
     }
