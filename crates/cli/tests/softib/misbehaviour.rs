@@ -98,12 +98,26 @@ fn random_commands_are_answered_and_leave_nothing_behind() {
         (OpenLink::CODE, size_of::<OpenLink>()),
         (Destroy::CODE, size_of::<Destroy>()),
         (Attach::CODE, size_of::<Attach>()),
+        (QueryQueuePair::CODE, size_of::<QueryQueuePair>()),
+        (RefillEvents::CODE, size_of::<RefillEvents>()),
+        (CreateWindow::CODE, size_of::<CreateWindow>()),
+        (Describe::CODE, size_of::<Describe>()),
+        (OpenMemory::CODE, size_of::<OpenMemory>()),
+        (ResizeCompletionQueue::CODE, size_of::<ResizeCompletionQueue>()),
+        (Moderate::CODE, size_of::<Moderate>()),
+        (PrepareReceives::CODE, size_of::<PrepareReceives>()),
+        (SwitchReceives::CODE, size_of::<SwitchReceives>()),
+        (OpenXrcDomain::CODE, size_of::<OpenXrcDomain>()),
+        (OpenXrcTarget::CODE, size_of::<OpenXrcTarget>()),
+        (CreateEventQueue::CODE, size_of::<CreateEventQueue>()),
+        (MapEvents::CODE, size_of::<MapEvents>()),
+        (VendorCall::CODE, size_of::<VendorCall>()),
         (999, 8),
     ];
     let (mut random, mut accepted) = (fastrand::Rng::with_seed(1), 0);
     for _ in 0..30 {
         let (connection, context) = attached(&sandbox);
-        for _ in 0..500 {
+        for _ in 0..1000 {
             let (code, size) = random.choice(commands).unwrap();
             let size = if random.u8(..20) == 0 { random.usize(..100) } else { size };
             // Mostly values that may be handles, so that commands get past the first check.

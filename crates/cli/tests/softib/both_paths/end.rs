@@ -11,6 +11,8 @@ use softib_transport::{
 };
 use softib_wire::{Gid, Lid, Mtu, Psn, Service};
 
+use super::windows::TrackedWindow;
+
 pub const WORK_AREA: u32 = 40_000;
 pub const RECEIVE_SLOT: u32 = 9000;
 pub const RECEIVE_SLOTS: u32 = 12;
@@ -26,6 +28,7 @@ pub struct Memory {
     /// The same in every run, as the address is not.
     pub iova: u64,
     pub key: u32,
+    pub region: u32,
     /// Without rights, of another domain, and deregistered.
     pub bad_keys: [u32; 3],
 }
@@ -51,6 +54,7 @@ impl Memory {
                 length: LEN as u64,
                 iova,
                 access,
+                flags: RegionFlags::BINDABLE,
                 extents: &extents,
                 ..Registration::default()
             };
@@ -66,6 +70,7 @@ impl Memory {
             len: LEN,
             iova,
             key: good.local_key(),
+            region: good.handle(),
             bad_keys: [bare, foreign, stale].map(|region| region.local_key()),
         }
     }
@@ -87,6 +92,7 @@ pub struct Settings {
 
 pub struct End {
     context: Arc<dyn Context>,
+    domain: Arc<dyn Domain>,
     channel: Arc<dyn Channel>,
     completions: Arc<dyn CompletionQueue>,
     shared_receives: Option<Arc<dyn SharedReceiveQueue>>,
@@ -94,6 +100,8 @@ pub struct End {
     service: Service,
     port: (Lid, Gid),
     pub memories: [Memory; 2],
+    /// One of each type, which every connection gets anew.
+    pub windows: Vec<TrackedWindow>,
     pub state: State,
     pub receives_posted: u32,
 }
@@ -128,6 +136,8 @@ impl End {
             queue_pair: domains[0].create_queue_pair(setup).unwrap(),
             port: context.port(1).and_then(|port| Ok((port.info()?.lid, port.gids()?[0]))).unwrap(),
             memories: [false, true].map(|mapped| Memory::new(&*context, &domains, mapped)),
+            windows: Vec::new(),
+            domain: domains[0].clone(),
             context,
             channel,
             completions,
@@ -152,6 +162,9 @@ impl End {
     }
 
     pub fn reconnect(&mut self, peer: &Self, settings: Settings) {
+        self.windows.drain(..).for_each(|window| window.inner.destroy().unwrap());
+        let kinds = [WindowKind::OfDomain, WindowKind::OfQueuePair];
+        self.windows.extend(kinds.map(|kind| TrackedWindow::new(&*self.domain, kind)));
         let attributes = Attributes {
             address: peer.address(settings.global),
             access: settings.access,
@@ -192,6 +205,14 @@ impl End {
     pub fn arm(&self, solicited_only: bool, limit: u32) {
         self.completions.arm(solicited_only);
         self.shared_receives.iter().for_each(|queue| queue.set_limit(limit).unwrap());
+    }
+
+    /// The shared queue ends at the depth that it had, in a ring that has room for `size`.
+    pub fn resize(&self, size: u32) {
+        self.completions.resize(size).unwrap();
+        for queue in self.shared_receives.iter() {
+            queue.resize(size).and_then(|()| queue.resize(RECEIVE_SLOTS)).unwrap();
+        }
     }
 
     /// A queue that is full of receives that lost messages left over needs no more.

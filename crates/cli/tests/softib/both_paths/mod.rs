@@ -1,6 +1,7 @@
 //! One seeded program of valid and invalid requests, run on the direct path and on packets.
 
 mod end;
+mod windows;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -76,9 +77,17 @@ impl Program {
         use SendOpcode::*;
         let opcodes =
             [Send, Send, SendWithImmediate, Write, WriteWithImmediate, Read, FetchAdd, CompareSwap];
-        let offered: Vec<_> =
-            opcodes.into_iter().filter(|opcode| self.service.offers(opcode.operation())).collect();
-        let opcode = self.random.choice(offered).unwrap();
+        let offered: Vec<_> = (opcodes.into_iter().chain([AtomicWrite]))
+            .filter(|opcode| opcode.is_offered_by(self.service))
+            .collect();
+        let mut opcode = self.random.choice(offered).unwrap();
+        if BindWindow.is_offered_by(self.service) && self.random.u8(..12) == 0 {
+            return (self.change_window(from), Vec::new());
+        }
+        let invalidated = (opcode == Send).then(|| self.key_to_invalidate(to)).flatten();
+        if invalidated.is_some() {
+            opcode = SendWithInvalidate;
+        }
         let longest = match (opcode.operation(), self.service) {
             (_, Service::Ud) => 4200,
             (Operation::Send, _) => RECEIVE_SLOT - 40,
@@ -87,17 +96,19 @@ impl Program {
         let (mut length, mut target) =
             (self.random.choice([1, 100, 100, longest]).unwrap(), self.random.u32(..WORK_AREA / 2));
         length = self.random.u32(..=length);
-        if opcode.operation().is_atomic() && !self.rarely() {
+        if (opcode.operation().is_atomic() || opcode == AtomicWrite) && !self.rarely() {
             (length, target) = (8, self.random.u32(..4) * 8);
         }
 
         self.last_id += 1;
-        let remote = self.range(to, target, length);
+        let remote = self
+            .through_window(to, target, length)
+            .unwrap_or_else(|| self.range(to, target, length));
         let mut work = SendWork {
             id: self.last_id,
             opcode,
             flags: SendFlags::from_bits_truncate(self.random.u8(..)),
-            immediate: self.random.u32(..),
+            immediate: invalidated.unwrap_or(self.random.u32(..)),
             remote_key: remote.key,
             remote_address: remote.address,
             compare: self.random.u64(..2),
@@ -152,7 +163,7 @@ fn run(
         Program { random: Rng::with_seed(seed), service, last_id: 0, log: Vec::new() };
     let mut ends = [0, 1]
         .map(|index| End::new(&sandbox.fabric(), index, service, shares_receives, packets_only));
-    for _ in 0..STEPS {
+    for step in 0..STEPS {
         let [a, b] = &mut ends;
         if [&a, &b]
             .iter()
@@ -164,6 +175,11 @@ fn run(
         }
         if program.random.u8(..10) == 0 {
             b.arm(program.random.bool(), program.random.u32(..=RECEIVE_SLOTS));
+        }
+        if program.random.u8(..20) == 0 {
+            // The bound rises, so that the queues outgrow their rings again and again.
+            let size = program.random.u32(32..=64 << (step * 9 / STEPS));
+            [&a, &b][program.random.usize(..2)].resize(size);
         }
         match b.state == State::ReadyToSend && program.random.u8(..3) == 0 {
             true => program.step(b, a),
@@ -211,6 +227,11 @@ fn reliable_connections_agree() {
         "RemoteInvalidRequest",
         "RemoteOperation",
         "RnrRetryExceeded",
+        "WindowBind",
+        "Success, kind: BindWindow",
+        "Success, kind: LocalInvalidate",
+        "Success, kind: AtomicWrite",
+        "kind: Receive, flags: CompletionFlags(8)",
     ];
     compare(
         1,
@@ -227,7 +248,12 @@ fn reliable_connections_with_shared_receives_agree() {
 
 #[test]
 fn unreliable_connections_agree() {
-    compare(3, Service::Uc, false, &["SendQueueError", "LocalProtection", "ReceiveWrite"]);
+    compare(
+        3,
+        Service::Uc,
+        false,
+        &["SendQueueError", "LocalProtection", "ReceiveWrite", "Success, kind: BindWindow"],
+    );
 }
 
 #[test]
