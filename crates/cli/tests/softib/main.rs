@@ -7,6 +7,7 @@ mod commands;
 mod libraries;
 mod management;
 mod misbehaviour;
+mod provider;
 mod roce;
 mod support;
 mod survival;
