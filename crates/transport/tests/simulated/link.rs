@@ -57,7 +57,7 @@ impl End {
         let (admission, receiving, sending) = match service {
             Service::Ud => (Mask::QKEY, Mask::empty(), Mask::empty()),
             Service::Uc => (Mask::ACCESS_FLAGS, path, Mask::empty()),
-            Service::Rc => (
+            Service::Rc | Service::Xrc => (
                 Mask::ACCESS_FLAGS,
                 path | Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER,
                 Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_QP_RD_ATOMIC,
