@@ -285,9 +285,10 @@ mod tests {
     fn an_entry_that_breaks_the_limits_is_not_read() {
         let (queue, mut posted) = (queue(), Posted::empty());
         let work = SendWork { flags: SendFlags::INLINE, ..SendWork::default() };
-        queue.push(0, &work, Body::Inline(b"four"));
-        queue.push(1, &work, Body::Inline(b"fiver"));
-        assert!(queue.read(0, &mut posted) && matches!(posted.body(), Body::Inline(b"four")));
+        // Every queue has room for the word of an atomic write.
+        queue.push(0, &work, Body::Inline(b"one word"));
+        queue.push(1, &work, Body::Inline(b"nine long"));
+        assert!(queue.read(0, &mut posted) && matches!(posted.body(), Body::Inline(b"one word")));
         assert!(!queue.read(1, &mut posted) && !queue.read(4, &mut posted));
     }
 }
