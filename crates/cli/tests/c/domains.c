@@ -41,7 +41,8 @@ CASE(allocators_are_accepted_and_never_called) {
     struct ibv_pd *pd = open_pd(LAST);
     struct ibv_parent_domain_init_attr init = {
         .pd = pd,
-        .comp_mask = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT,
+        .comp_mask =
+            IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT,
         .alloc = allocate,
         .free = release,
     };

@@ -99,7 +99,8 @@ BUFFER_CASE(type_1_serves_its_domain_and_type_2_its_queue_pair) {
     struct end *c = open_end(FIRST, OPTIONS()), *d = open_end(LAST, OPTIONS(.pd = b->pd));
     connect_ends(c, d);
     struct ibv_mw_bind_info info = part_of(bindable(b), REMOTE_ACCESS);
-    uint32_t first = bound(b, IBV_MW_TYPE_1, info)->rkey, second = bound(b, IBV_MW_TYPE_2, info)->rkey;
+    uint32_t first = bound(b, IBV_MW_TYPE_1, info)->rkey;
+    uint32_t second = bound(b, IBV_MW_TYPE_2, info)->rkey;
     COMPLETE(c, work_at(c, 1, IBV_WR_RDMA_WRITE, 8, b->buffer + AT, first));
     DENIED(c, d, work_at(c, 2, IBV_WR_RDMA_WRITE, 8, b->buffer + AT, second));
     RECEIVE(d, 3, 100);
