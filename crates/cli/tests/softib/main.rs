@@ -8,6 +8,7 @@ mod connections;
 mod libraries;
 mod management;
 mod misbehaviour;
+mod provider;
 mod roce;
 mod support;
 mod survival;
