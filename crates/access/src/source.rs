@@ -110,7 +110,9 @@ impl Hub {
         shared.upgrade().map_or_else(
             || {
                 let made = descriptor.try_clone_to_owned().and_then(|own| {
-                    tokio::io::unix::AsyncFd::with_interest(own, tokio::io::Interest::READABLE)
+                    use tokio::io::{Interest, unix::AsyncFd};
+                    // SAFETY: an owned descriptor stays open, under one number, for as long as it is held.
+                    Ok(unsafe { AsyncFd::register_with_interest(own, Interest::READABLE) }?)
                 });
                 made.map(Arc::new)
                     .inspect(|made| *shared = Arc::downgrade(made))

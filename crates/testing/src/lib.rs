@@ -47,7 +47,12 @@ impl PrivateFabric {
         })?;
         let control = Connection::open(folder.path()).map_err(io::Error::other)?;
         control.call(&Hold { until_shutdown: true }).map_err(io::Error::other)?;
-        Ok(Self { fabric: Fabric::in_folder(folder.path()), control, daemon: Some(daemon), folder })
+        Ok(Self {
+            fabric: Fabric::in_folder(folder.path(), None),
+            control,
+            daemon: Some(daemon),
+            folder,
+        })
     }
 
     /// What another process passes to [`Fabric::in_folder`] in order to join this fabric.

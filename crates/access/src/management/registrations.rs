@@ -244,7 +244,7 @@ impl Port {
         const GROUP: u64 = 1 << 13 | 1 << 12 | 1 << 7 | 1 << 6 | 1 << 2;
         let (info, is_ethernet) = (self.info()?, self.device.is_ethernet());
         let (JoinOptions { pkey, service_level, traffic_class, flow_label, .. }, source_gid_index) =
-            (*options, info.main_gid_index(is_ethernet));
+            (options.clone(), info.main_gid_index(is_ethernet));
         let (port_gid, qkey) = (
             info.gids[usize::from(source_gid_index)],
             options.qkey.unwrap_or(crate::QueuePairOptions::default().qkey),
@@ -346,11 +346,12 @@ impl Subscription {
         const RESPONSE_IN_A_SECOND: u8 = 18;
         let query = |subscribe: bool| {
             // All ones stand for any.
-            let (mut info, lids) = ([0; LEN], filter.lids.clone().unwrap_or(u16::MAX..=0));
+            let (mut info, lids) =
+                ([0; LEN], filter.lids.clone().map_or((u16::MAX, 0), |lids| lids.into_inner()));
             let values: [(_, &dyn Value); _] = [
                 (GID, &filter.gid.unwrap_or(Ipv6Addr::UNSPECIFIED)),
-                (FIRST_LID, lids.start()),
-                (LAST_LID, lids.end()),
+                (FIRST_LID, &lids.0),
+                (LAST_LID, &lids.1),
                 (GENERIC, &true),
                 (SUBSCRIBE, &subscribe),
                 (KIND, &u16::MAX),

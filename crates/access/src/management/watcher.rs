@@ -187,8 +187,9 @@ impl Lookout {
                         let port = down.and_then(|(number, _)| {
                             seen.get_mut(&(*guid, Thing::Port(number)))?.port.as_mut()
                         });
-                        port.filter(|port| port.state == PortState::Active)
-                            .map(|port| port.state = PortState::Down);
+                        if let Some(port) = port.filter(|port| port.state == PortState::Active) {
+                            port.state = PortState::Down;
+                        }
                     }
                     _ => {
                         seen.retain(|(adapter, _), _| adapter != guid);

@@ -83,9 +83,9 @@ impl Domain {
         let pages = Pages::allocate(self.adapter(), total)?;
         let (start, extent) = (pages.start, pages.extent(pages.start.as_ptr() as u64, &(0..total)));
         let pinned = self.pin(start, total, &[extent], Box::new(pages))?;
-        // SAFETY: the pages hold `count` strides, and each buffer gets one of its own.
         Ok((0..count)
             .map(|index| {
+                // SAFETY: the pages hold `count` strides, and each buffer gets one of its own.
                 Buffer::new(self, unsafe { start.add(index * stride) }, len, pinned.clone())
             })
             .collect())
@@ -127,11 +127,11 @@ impl Domain {
             extents,
             ..Registration::default()
         };
-        // SAFETY: the memory is dropped only after the region is destroyed. Only this side's requests
-        // reach it, and each of those owns its buffer.
         self.owned
             .child(|open, _| {
                 Ok(Pinned {
+                    // SAFETY: the memory is dropped only after the region is destroyed. Only this side's requests
+                    // reach it, and each of those owns its buffer.
                     region: unsafe { open.0.register(registration) }.public()?,
                     _memory: memory,
                 })

@@ -100,9 +100,9 @@ impl Slots {
                 self.next = if self.next + 1 == self.ring.len() { 0 } else { self.next + 1 };
                 Ok(())
             }
-            // SAFETY: a request that was refused does not complete.
             Err(error) => Err(PostError {
                 error: Error::new(error),
+                // SAFETY: a request that was refused does not complete.
                 buffer: unsafe { take(id) }.buffer,
                 index: 0,
             }),

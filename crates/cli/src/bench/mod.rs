@@ -112,8 +112,10 @@ pub fn lead(path: Option<DataPath>, out: &mut impl Write) -> Result<()> {
     let mut line =
         Line(peer.stdout.take().context("no pipe")?, peer.stdin.take().context("no pipe")?);
 
-    let (mut side, mut rows) =
-        (Side::connect(&softib_access::Fabric::in_folder(folder), true, &mut line)?, Vec::new());
+    let (mut side, mut rows) = (
+        Side::connect(&softib_access::Fabric::in_folder(folder, None), true, &mut line)?,
+        Vec::new(),
+    );
     for (name, operation) in ROWS {
         let mut row = [name, "-", "-", "-"].map(String::from);
         for (cell, measure) in

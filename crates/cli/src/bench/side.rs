@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use softib_access::{
-    Buffer, CompletionQueue, Endpoint, ExposedMemory, Fabric, QueuePair, QueuePairOptions,
-    RemoteAccess, RemoteMemory,
+    Buffer, CompletionQueue, Endpoint, Fabric, QueuePair, QueuePairOptions, Region, RemoteAccess,
+    RemoteMemory, Request, Source,
 };
 
 use super::{LARGE, Line, Measure, Operation, SMALL};
@@ -30,7 +30,7 @@ pub struct Side {
     idle: Vec<Buffer>,
     /// Messages that have arrived and have not been waited for.
     arrived: u64,
-    exposed: ExposedMemory,
+    exposed: Region,
     remote: RemoteMemory,
     /// What the last write of a ping-pong stored.
     stamp: u64,
@@ -49,14 +49,14 @@ impl Side {
         let (domain, completions) =
             (adapter.create_domain()?, adapter.create_completion_queue(1024)?);
         let mut connect = |size: usize, receives: usize| -> Result<QueuePair> {
-            let prepared = domain.prepare_queue_pair(&completions, &QueuePairOptions::default())?;
-            let theirs = prepared
-                .endpoint()
+            let mut queue_pair =
+                domain.create_queue_pair(&completions, &QueuePairOptions::default())?;
+            let theirs = queue_pair
+                .endpoint()?
                 .to_bytes()
                 .into_iter()
                 .map(|byte| Ok(line.swap(byte.into())? as u8));
-            let mut queue_pair =
-                prepared.connect(&Endpoint::from_bytes(&theirs.collect::<Result<Vec<_>>>()?)?)?;
+            queue_pair.connect(&Endpoint::from_bytes(&theirs.collect::<Result<Vec<_>>>()?)?)?;
             for _ in 0..receives {
                 queue_pair.receive(RECEIVE, domain.allocate(size)?)?;
             }
@@ -86,13 +86,13 @@ impl Side {
                 ensure!(!is_late, "the other process does not answer");
                 continue;
             };
-            completion.outcome?;
-            if completion.id == SEND {
-                self.idle.push(completion.buffer);
+            let (id, buffer) = (completion.id, completion.into_buffer()?);
+            if id == SEND {
+                self.idle.push(buffer);
             } else {
                 self.arrived += 1;
-                self.queue_pairs[usize::from(completion.buffer.capacity() == LARGE)]
-                    .receive(RECEIVE, completion.buffer)?;
+                self.queue_pairs[usize::from(buffer.capacity() == LARGE)]
+                    .receive(RECEIVE, buffer)?;
             }
         }
         Ok(())
@@ -104,12 +104,13 @@ impl Side {
         buffer.set_len(size);
         buffer[..SMALL].copy_from_slice(&self.stamp.to_ne_bytes());
         let queue_pair = &mut self.queue_pairs[usize::from(size == LARGE)];
-        Ok(match operation {
-            Operation::Write => queue_pair.write(SEND, buffer, to),
-            Operation::Send => queue_pair.send(SEND, buffer),
-            Operation::Read => queue_pair.read(SEND, buffer, to),
-            Operation::FetchAdd => queue_pair.fetch_add(SEND, buffer, to, 1),
-        }?)
+        let request = match operation {
+            Operation::Write => Request::write(buffer, to),
+            Operation::Send => Request::send(buffer),
+            Operation::Read => Request::read(buffer, to),
+            Operation::FetchAdd => Request::fetch_add(buffer, to, 1),
+        };
+        Ok(queue_pair.post(request.id(SEND))?)
     }
 
     fn await_messages(&mut self, count: u64) -> Result<()> {
@@ -123,8 +124,7 @@ impl Side {
             Operation::Send => self.await_messages(1),
             _ => self.wait(|side| {
                 let mut found = [0; SMALL];
-                side.exposed.copy_out(0, &mut found);
-                found == side.stamp.to_ne_bytes()
+                side.exposed.copy_out(0, &mut found).is_ok() && found == side.stamp.to_ne_bytes()
             }),
         }
     }

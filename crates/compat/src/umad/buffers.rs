@@ -4,6 +4,9 @@ use std::ffi::c_int;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
+use softib_provider::Correspondent;
+use softib_transport::Address;
+
 use super::abi::{ib_mad_addr, ib_user_mad};
 use crate::entry::{Value, given};
 

@@ -125,7 +125,7 @@ impl SystemCmChannel {
             )
         };
         let data = (!conn.private_data.is_null()).then(|| {
-        // SAFETY: as above.
+            // SAFETY: as above.
             unsafe { std::slice::from_raw_parts(conn.private_data, conn.private_data_len.into()) }
                 .to_vec()
         });
@@ -203,7 +203,7 @@ impl CmChannel for SystemCmChannel {
         };
         let create = self.line.library.rdma_create_id;
         self.line.object.with(|channel| {
-        // SAFETY: the usual rules.
+            // SAFETY: the usual rules.
             check("create a connection", unsafe { create(channel, &mut id, 0, space as c_int) })
         })?;
         self.wrap(id)
@@ -415,7 +415,7 @@ impl CmId for SystemCmId {
         let line =
             &(channel as &dyn Any).downcast_ref::<SystemCmChannel>().ok_or_else(foreign)?.line;
         line.object.with(|channel| {
-        // SAFETY: the usual rules.
+            // SAFETY: the usual rules.
             self.call("move a connection", |id| unsafe {
                 (self.library.rdma_migrate_id)(id, channel)
             })

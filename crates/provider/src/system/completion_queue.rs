@@ -107,7 +107,7 @@ impl SystemCompletionQueue {
     ) -> Result<Self> {
         let device = &context.device;
         let create = |channel| {
-        // SAFETY: the usual rules.
+            // SAFETY: the usual rules.
             Object::new("completion queue", unsafe {
                 (device.verbs.ibv_create_cq)(device.pointer, entries, token, channel, 0)
             })
@@ -124,7 +124,7 @@ impl SystemCompletionQueue {
     fn take(&self) -> Result<Option<Completion>> {
         let mut found = ibv_wc::default();
         self.object.with(|queue| {
-        // SAFETY: the usual rules, with room for the one completion that is asked for.
+            // SAFETY: the usual rules, with room for the one completion that is asked for.
             match unsafe { (self.context.device.operations().poll_cq)(queue, 1, &mut found) } {
                 0 => Ok(None),
                 1 => Ok(Some(translate(&found))),
@@ -169,7 +169,7 @@ impl CompletionQueue for SystemCompletionQueue {
 
     fn arm(&self, solicited_only: bool) {
         _ = self.object.with(|queue| {
-        // SAFETY: the usual rules. It fails only if the queue has, which the next poll reports.
+            // SAFETY: the usual rules. It fails only if the queue has, which the next poll reports.
             Ok(unsafe {
                 (self.context.device.operations().req_notify_cq)(queue, solicited_only.into())
             })
@@ -185,7 +185,7 @@ impl CompletionQueue for SystemCompletionQueue {
             )));
         }
         self.object.with(|queue| {
-        // SAFETY: the usual rules.
+            // SAFETY: the usual rules.
             check("resize a completion queue", unsafe {
                 (self.context.device.verbs.ibv_resize_cq)(queue, entries)
             })

@@ -62,7 +62,7 @@ impl SystemDomain {
         let mut addresses = lock(&self.addresses);
         if !addresses.contains_key(address) {
             let create = |domain| {
-            // SAFETY: the usual rules.
+                // SAFETY: the usual rules.
                 Object::new("address handle", unsafe {
                     (self.context.device.verbs.ibv_create_ah)(domain, &mut address.into())
                 })

@@ -39,7 +39,7 @@ impl SystemSharedReceiveQueue {
         };
         let create = domain.context.device.verbs.ibv_create_srq;
         let object = domain.object.with(|domain| {
-        // SAFETY: the usual rules.
+            // SAFETY: the usual rules.
             Object::new("shared receive queue", unsafe { create(domain, &mut setup) })
         })?;
         Ok(Self { domain, object })
@@ -48,7 +48,7 @@ impl SystemSharedReceiveQueue {
     fn attributes(&self) -> ibv_srq_attr {
         let mut found = ibv_srq_attr { max_wr: 0, max_sge: 0, srq_limit: 0 };
         _ = self.object.with(|queue| {
-        // SAFETY: the usual rules.
+            // SAFETY: the usual rules.
             Ok(unsafe { (self.domain.context.device.verbs.ibv_query_srq)(queue, &mut found) })
         });
         found
@@ -60,7 +60,7 @@ impl SystemSharedReceiveQueue {
             ibv_srq_attr { max_wr, max_sge: 0, srq_limit },
         );
         self.object.with(|queue| {
-        // SAFETY: the usual rules.
+            // SAFETY: the usual rules.
             check("change a shared receive queue", unsafe { modify(queue, &mut new, mask) })
         })
     }
@@ -80,7 +80,7 @@ impl SharedReceiveQueue for SystemSharedReceiveQueue {
     fn post(&self, id: u64, segments: &[Segment]) -> Result<()> {
         let post = self.domain.context.device.operations().post_srq_recv;
         self.object.with(|queue| {
-        // SAFETY: the usual rules.
+            // SAFETY: the usual rules.
             check("post a receive", unsafe {
                 post(queue, &mut receive_request(id, segments), &mut null_mut())
             })
@@ -184,7 +184,7 @@ impl SystemQueuePair {
     pub fn modify_in_c(&self, attributes: &mut ibv_qp_attr, mask: u32) -> Result<()> {
         let action = format!("set {} of a queue pair", AttributeMask::from_bits_retain(mask));
         self.object.with(|queue_pair| {
-        // SAFETY: the usual rules.
+            // SAFETY: the usual rules.
             check(&action, unsafe { (self.verbs().ibv_modify_qp)(queue_pair, attributes, mask) })
         })
     }
@@ -197,7 +197,7 @@ impl SystemQueuePair {
     fn post(&self, request: &mut ibv_send_wr) -> Result<()> {
         let post = self.domain.context.device.operations().post_send;
         self.object.with(|queue_pair| {
-        // SAFETY: the usual rules. The caller of `post_sends` vouches for inline data.
+            // SAFETY: the usual rules. The caller of `post_sends` vouches for inline data.
             check("post a request", unsafe { post(queue_pair, request, &mut null_mut()) })
         })
     }
@@ -233,7 +233,7 @@ impl SystemQueuePair {
             let mut request =
                 ibv_mw_bind { wr_id: request.wr_id, send_flags: request.send_flags, bind_info };
             self.object.with(|queue_pair| {
-            // SAFETY: the usual rules.
+                // SAFETY: the usual rules.
                 check("bind a window", unsafe { bind(queue_pair, window, &mut request) })
             })
         };
@@ -273,7 +273,7 @@ impl QueuePair for SystemQueuePair {
     fn query(&self) -> Result<Attributes> {
         let (mut found, mut mask) = (ibv_qp_attr::default(), AttributeMask::all());
         self.object.with(|queue_pair| {
-        // SAFETY: the usual rules. Zeros are a valid setup.
+            // SAFETY: the usual rules. Zeros are a valid setup.
             check("query a queue pair", unsafe {
                 (self.verbs().ibv_query_qp)(
                     queue_pair,
@@ -295,7 +295,7 @@ impl QueuePair for SystemQueuePair {
         let call =
             if attached { self.verbs().ibv_attach_mcast } else { self.verbs().ibv_detach_mcast };
         self.object.with(|queue_pair| {
-        // SAFETY: the usual rules.
+            // SAFETY: the usual rules.
             check("attach to a group, or detach", unsafe {
                 call(queue_pair, &RawGid(group.0), lid.0)
             })
@@ -351,7 +351,7 @@ impl QueuePair for SystemQueuePair {
         }
         let post = self.domain.context.device.operations().post_recv;
         self.object.with(|queue_pair| {
-        // SAFETY: the usual rules.
+            // SAFETY: the usual rules.
             check("post a receive", unsafe {
                 post(queue_pair, &mut receive_request(id, segments), &mut null_mut())
             })
