@@ -31,6 +31,9 @@ pub enum Action {
         /// Record every packet on the fabric in this pcap file
         #[arg(long, value_name = "FILE")]
         capture: Option<PathBuf>,
+        /// Inject the faults in this TOML file, for as long as the program runs
+        #[arg(long, value_name = "FILE")]
+        faults: Option<PathBuf>,
         #[command(flatten)]
         options: ProgramOptions,
         /// The program and its arguments
@@ -46,6 +49,9 @@ pub enum Action {
         /// Record every packet on the fabric in this pcap file
         #[arg(long, value_name = "FILE")]
         capture: Option<PathBuf>,
+        /// Inject the faults in this TOML file
+        #[arg(long, value_name = "FILE")]
+        faults: Option<PathBuf>,
         /// How data moves, for every program on this fabric
         #[arg(long)]
         path: Option<DataPath>,
@@ -91,6 +97,37 @@ pub enum Action {
         #[arg(long)]
         json: bool,
     },
+    /// Pull a cable, plug it in again, or do both over and over
+    #[command(
+        after_help = "Examples:\n  softib link down softib0:1 for=200ms\n  softib link flap leaf1:3 down=50ms up=1s times=10"
+    )]
+    Link {
+        #[command(flatten)]
+        fabric: FabricChoice,
+        change: LinkChange,
+        /// Either end of the link, as NAME:PORT
+        port: String,
+        /// The settings of `softib fault add`
+        #[arg(value_name = "KEY=VALUE")]
+        settings: Vec<String>,
+    },
+    /// Break a running fabric on purpose
+    Fault {
+        #[command(flatten)]
+        fabric: FabricChoice,
+        #[command(subcommand)]
+        action: FaultAction,
+    },
+    /// Watch ports, programs and queue pairs
+    Top {
+        #[command(flatten)]
+        fabric: FabricChoice,
+        /// Print the view of one second as text. That is the default unless the output is a terminal
+        #[arg(long)]
+        once: bool,
+    },
+    /// Find out which ways of reaching memory work on this machine
+    Doctor,
     /// Draw the fabric, or a topology
     Graph {
         #[command(flatten)]
@@ -110,13 +147,42 @@ pub enum Action {
     #[command(hide = true)]
     BenchPeer,
     #[command(hide = true)]
+    DoctorPeer { pid: i32, address: usize },
+    #[command(hide = true)]
     Daemon { folder: PathBuf },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LinkChange {
+    Down,
+    Up,
+    Flap,
+}
+
+#[derive(Subcommand)]
+pub enum FaultAction {
+    /// Inject a fault, and print its id
+    #[command(after_help = crate::faults::help())]
+    Add {
+        kind: String,
+        /// Its target, and then its settings
+        #[arg(value_name = "TARGET | KEY=VALUE")]
+        words: Vec<String>,
+    },
+    /// Inject the faults in a TOML file, and print their ids
+    Load { file: PathBuf },
+    /// Check a TOML file without a fabric, and print its faults as `add` takes them
+    Check { file: PathBuf },
+    /// Show the faults that wait or last
+    List,
+    /// End one fault, or all, and undo what can be undone
+    Clear { id: Option<u32> },
 }
 
 #[derive(Args)]
 pub struct FabricChoice {
     /// Use the fabric of this name [default: that of an enclosing `softib run`, or "default"]
-    #[arg(long, value_name = "NAME", value_parser = fabric_name)]
+    #[arg(long, global = true, value_name = "NAME", value_parser = fabric_name)]
     fabric: Option<String>,
 }
 
@@ -177,6 +243,9 @@ pub struct ProgramOptions {
     /// How peers reach registered memory
     #[arg(long)]
     pub memory: Option<Memory>,
+    /// Say on standard error why calls and requests fail, and warn of hidden bugs
+    #[arg(long)]
+    pub explain: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

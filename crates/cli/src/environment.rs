@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::ValueEnum;
+use softib_device::explain::EXPLAIN_VARIABLE;
 use softib_device::folder::FABRIC_VARIABLE;
 use softib_provider::soft::{MEMORY_VARIABLE, NODE_VARIABLE, PATH_VARIABLE};
 
@@ -56,6 +57,7 @@ pub fn variables(fabric: &Path, libraries: &Path, options: &ProgramOptions) -> V
     variables.extend(node.map(|node| (NODE_VARIABLE, node.into())));
     variables.extend(options.path.map(|path| (PATH_VARIABLE, choice(path))));
     variables.extend(options.memory.map(|memory| (MEMORY_VARIABLE, choice(memory))));
+    variables.extend(options.explain.then(|| (EXPLAIN_VARIABLE, "1".into())));
     variables
 }
 

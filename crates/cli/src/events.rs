@@ -95,7 +95,8 @@ pub fn follow(place: &Place, kinds: &[EventKind], json: bool, out: &mut impl Wri
             Err(_) => return Ok(()),
         };
         let adapter = devices
-            .get(event.adapter as usize)
+            .iter()
+            .find(|device| device.index == event.adapter)
             .map(|device| device.name.to_string())
             .unwrap_or_default();
         let (subject, number) = subject(&event).unzip();

@@ -4,12 +4,15 @@ mod arguments;
 mod bench;
 mod capture;
 mod daemon;
+mod doctor;
 mod environment;
 mod events;
 mod fabrics;
+mod faults;
 mod layout;
 mod libraries;
 mod status;
+mod top;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
@@ -22,6 +25,7 @@ use clap::Parser;
 
 use crate::arguments::{Action, Arguments, ProgramOptions, Shape};
 use crate::fabrics::{Lifetime, Place};
+use crate::faults::Batch;
 
 /// As `env` and `timeout` have them: `run` itself failed, the program cannot be run, or is not there.
 const RUN_FAILED: u8 = 125;
@@ -33,6 +37,7 @@ fn run(
     place: Place,
     shape: &Shape,
     capture: Option<&Path>,
+    faults: Batch,
     options: &ProgramOptions,
     command: &[OsString],
 ) -> Result<ExitCode> {
@@ -41,6 +46,7 @@ fn run(
     let (folder, connection) = layout::join(&place, Lifetime::ThisProcess, shape, None)?;
     layout::check_node(&folder, options.node.as_deref())?;
     capture::start_in(&connection, capture, Lifetime::ThisProcess)?;
+    faults.inject(&connection, Lifetime::ThisProcess)?;
     let error = Command::new(program)
         .args(arguments)
         .envs(environment::variables(&folder, &libraries, options))
@@ -51,20 +57,23 @@ fn run(
 
 fn act(action: Action, out: &mut impl Write) -> Result<ExitCode> {
     match action {
-        Action::Run { private, fabric, shape, capture, options, command } => {
+        Action::Run { private, fabric, shape, capture, faults, options, command } => {
             return run(
                 if private { Place::private() } else { fabric.place() },
                 &shape,
                 capture.as_deref(),
+                Batch::load(faults.as_deref())?,
                 &options,
                 &command,
             );
         }
-        Action::Up { fabric, shape, capture, path } => {
-            // The fabric is to stay only once the capture has started.
+        Action::Up { fabric, shape, capture, faults, path } => {
+            let faults = Batch::load(faults.as_deref())?;
+            // The fabric is to stay only once the capture and the faults have started.
             let (_, connection) =
                 layout::join(&fabric.place(), Lifetime::ThisProcess, &shape, path)?;
             capture::start_in(&connection, capture.as_deref(), Lifetime::UntilDown)?;
+            faults.inject(&connection, Lifetime::UntilDown)?;
             connection.call(&softib_device::protocol::Hold { until_shutdown: true })?;
         }
         Action::Capture { fabric, count, file } => {
@@ -74,6 +83,15 @@ fn act(action: Action, out: &mut impl Write) -> Result<ExitCode> {
             layout::draw(&fabric.place(), topology, format, out)?
         }
         Action::Events { fabric, mask, json } => events::follow(&fabric.place(), &mask, json, out)?,
+        Action::Link { fabric, change, port, settings } => {
+            faults::change_link(&fabric.place(), change, &port, &settings)?
+        }
+        Action::Fault { fabric, action } => faults::act(&fabric.place(), action, out)?,
+        Action::Top { fabric, once } => top::show(&fabric.place(), once, out)?,
+        Action::Doctor => {
+            return Ok(if doctor::examine(out)? { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+        }
+        Action::DoctorPeer { pid, address } => doctor::act_as_peer(pid, address, out)?,
         Action::Down { fabric } => fabric.place().stop()?,
         Action::Status { fabric, json } => status::show(&fabric.place(), json, out)?,
         Action::Env { fabric, options } => {

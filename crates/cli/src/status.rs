@@ -22,13 +22,22 @@ pub fn table<const N: usize>(
     rows: Vec<[String; N]>,
     out: &mut impl Write,
 ) -> Result<()> {
+    spaced_table(head, rows, 2, out)
+}
+
+pub fn spaced_table<const N: usize>(
+    head: [&str; N],
+    rows: Vec<[String; N]>,
+    gap: usize,
+    out: &mut impl Write,
+) -> Result<()> {
     let rows = [vec![head.map(String::from)], rows].concat();
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);
     for row in &rows {
         let line: String =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:0$}", width + gap)).collect();
         writeln!(out, "{}", line.trim_end())?;
     }
     Ok(())
@@ -74,6 +83,10 @@ pub fn show(place: &Place, json: bool, out: &mut impl Write) -> Result<()> {
         ports.collect(),
         out,
     )?;
+    if !status.faults.is_empty() {
+        writeln!(out)?;
+        crate::faults::table(&status.faults, out)?;
+    }
     if status.processes.is_empty() {
         return Ok(());
     }

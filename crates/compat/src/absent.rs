@@ -4,9 +4,18 @@
 use std::ffi::c_void;
 use std::sync::atomic::AtomicBool;
 
-use softib_provider::Errno;
+use softib_provider::{Errno, Error, explain};
 
-use crate::entry::{Code, fail};
+use crate::entry::{Code, Failure, contained, fail};
+
+fn refuse<R: Failure>(errno: Errno) -> R {
+    let why = "softib has no raw Ethernet, flow steering, dma-buf, tag matching, rsockets or vendors' calls";
+    _ = contained(|| {
+        explain::refused("a call", &Error::new(errno, why));
+        Ok(())
+    });
+    fail(errno)
+}
 
 #[unsafe(export_name = "softib_zero")]
 extern "C" fn zero() -> isize {
@@ -15,25 +24,25 @@ extern "C" fn zero() -> isize {
 
 #[unsafe(export_name = "softib_errno")]
 extern "C" fn errno() -> Code {
-    fail(Errno::OPNOTSUPP)
+    refuse(Errno::OPNOTSUPP)
 }
 
 /// As wide as `ssize_t`, which some of the calls return.
 #[unsafe(export_name = "softib_minus_one")]
 extern "C" fn minus_one() -> isize {
-    fail::<()>(Errno::OPNOTSUPP);
+    refuse::<()>(Errno::OPNOTSUPP);
     -1
 }
 
 #[unsafe(export_name = "softib_null")]
 extern "C" fn null() -> *mut c_void {
-    fail(Errno::OPNOTSUPP)
+    refuse(Errno::OPNOTSUPP)
 }
 
 /// For rsockets.
 #[unsafe(export_name = "softib_no_system")]
 extern "C" fn no_system() -> isize {
-    fail::<()>(Errno::NOSYS);
+    refuse::<()>(Errno::NOSYS);
     -1
 }
 

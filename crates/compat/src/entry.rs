@@ -86,6 +86,12 @@ pub fn contained<T>(body: impl FnOnce() -> Result<T>) -> Result<T, Errno> {
     }
 }
 
+/// The same for the body of the entry point `name`, whose refusal may have to be explained.
+#[inline]
+pub fn contained_as<T>(name: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T, Errno> {
+    contained(|| body().inspect_err(|error| crate::explanations::refused(name, error)))
+}
+
 /// Defines C entry points whose bodies return a `Result`. In a `control` one, which may close
 /// descriptors, the thread cannot be cancelled; a `data` one is spared that cost.
 macro_rules! entry {
@@ -93,7 +99,7 @@ macro_rules! entry {
         $(#[$meta])*
         #[unsafe(export_name = concat!("softib_", stringify!($name)))]
         pub extern "C" fn $name($($argument: $type),*) -> $returns {
-            let outcome = $crate::entry::contained(|| {
+            let outcome = $crate::entry::contained_as(stringify!($name), || {
                 entry!(@$kind _guard);
                 $body
             });

@@ -13,6 +13,7 @@ mod layout;
 
 mod absent;
 mod adoption;
+mod explanations;
 mod rdmacm;
 mod sysfs;
 mod umad;

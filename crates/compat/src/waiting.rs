@@ -3,9 +3,11 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
-use std::sync::{Condvar, Mutex};
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
 use rustix::fs::OFlags;
+use softib_provider::explain::{self, Explanation, Level};
 use softib_provider::{Errno, Reported, Result, Uncancellable, lock};
 
 use crate::entry::contained;
@@ -88,6 +90,8 @@ fn may_be_interrupted() -> bool {
 pub struct Acknowledgements {
     counts: Mutex<Reported>,
     changed: Condvar,
+    /// The name of the last event other than a completion event that the program was given.
+    latest: Mutex<&'static str>,
 }
 
 impl Acknowledgements {
@@ -99,12 +103,53 @@ impl Acknowledgements {
         self.changed.notify_all();
     }
 
-    pub fn wait_for(&self, reported: Reported) {
-        let owed =
-            |reported: u32, acknowledged: u32| reported.wrapping_sub(acknowledged) as i32 > 0;
-        drop(self.changed.wait_while(lock(&self.counts), |counts| {
-            owed(reported.async_events, counts.async_events)
-                || owed(reported.completion_events, counts.completion_events)
-        }));
+    pub fn hand_out(&self, event: &'static str) {
+        *lock(&self.latest) = event;
+    }
+
+    /// `call` is the one that waits, and what it is called on.
+    pub fn wait_for(&self, reported: Reported, call: std::fmt::Arguments<'_>) {
+        /// Another thread that is about to acknowledge takes no longer.
+        const GRACE: Duration = Duration::from_millis(200);
+        let owed = |counts: &Reported| {
+            [
+                (reported.async_events, counts.async_events),
+                (reported.completion_events, counts.completion_events),
+            ]
+            .map(|(reported, acknowledged)| (reported.wrapping_sub(acknowledged) as i32).max(0))
+        };
+        let waited = self
+            .changed
+            .wait_timeout_while(lock(&self.counts), GRACE, |counts| owed(counts) != [0; 2]);
+        let (counts, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        if owed(&counts) != [0; 2] {
+            explain::tell("unacknowledged", call.to_string(), || {
+                self.explain_wait(owed(&counts), call)
+            });
+        }
+        drop(self.changed.wait_while(counts, |counts| owed(counts) != [0; 2]));
+    }
+
+    fn explain_wait(&self, owed: [i32; 2], call: std::fmt::Arguments<'_>) -> Explanation {
+        let latest = *lock(&self.latest);
+        let (why, fix) = match owed {
+            [_, count] if count > 0 => {
+                (format!("{count} from ibv_get_cq_event"), "ibv_ack_cq_events")
+            }
+            [count, _] if latest.starts_with("RDMA") => (
+                format!("{count} from rdma_get_cm_event, the last of them {latest}"),
+                "rdma_ack_cm_event",
+            ),
+            [count, _] => (
+                format!("{count} from ibv_get_async_event, the last of them {latest}"),
+                "ibv_ack_async_event",
+            ),
+        };
+        Explanation {
+            level: Level::Note,
+            what: format!("{call} is waiting for events to be acknowledged"),
+            why: format!("the program has not acknowledged {why}"),
+            fix: format!("call {fix} for every event first"),
+        }
     }
 }

@@ -37,3 +37,47 @@ impl Error {
         move |errno| Self::new(errno, format!("cannot {action}: {errno}"))
     }
 }
+
+/// The error numbers that verbs give.
+pub const ERRNO_NAMES: &[(&str, Errno)] = &[
+    ("EACCES", Errno::ACCESS),
+    ("EADDRINUSE", Errno::ADDRINUSE),
+    ("EADDRNOTAVAIL", Errno::ADDRNOTAVAIL),
+    ("EAFNOSUPPORT", Errno::AFNOSUPPORT),
+    ("EAGAIN", Errno::AGAIN),
+    ("EBADF", Errno::BADF),
+    ("EBUSY", Errno::BUSY),
+    ("ECONNREFUSED", Errno::CONNREFUSED),
+    ("ECONNRESET", Errno::CONNRESET),
+    ("EEXIST", Errno::EXIST),
+    ("EFAULT", Errno::FAULT),
+    ("EHOSTUNREACH", Errno::HOSTUNREACH),
+    ("EINTR", Errno::INTR),
+    ("EINVAL", Errno::INVAL),
+    ("EIO", Errno::IO),
+    ("EISCONN", Errno::ISCONN),
+    ("EMFILE", Errno::MFILE),
+    ("ENETDOWN", Errno::NETDOWN),
+    ("ENETUNREACH", Errno::NETUNREACH),
+    ("ENOBUFS", Errno::NOBUFS),
+    ("ENODATA", Errno::NODATA),
+    ("ENODEV", Errno::NODEV),
+    ("ENOENT", Errno::NOENT),
+    ("ENOMEM", Errno::NOMEM),
+    ("ENOSPC", Errno::NOSPC),
+    ("ENOSYS", Errno::NOSYS),
+    ("ENOTCONN", Errno::NOTCONN),
+    ("EOPNOTSUPP", Errno::OPNOTSUPP),
+    ("EOVERFLOW", Errno::OVERFLOW),
+    ("EPERM", Errno::PERM),
+    ("EPROTO", Errno::PROTO),
+    ("ETIMEDOUT", Errno::TIMEDOUT),
+];
+
+pub fn errno_name(errno: Errno) -> Cow<'static, str> {
+    let named = ERRNO_NAMES.iter().find(|(_, other)| *other == errno);
+    named.map_or_else(
+        || format!("error {}", errno.raw_os_error()).into(),
+        |(name, _)| (*name).into(),
+    )
+}

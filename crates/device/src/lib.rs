@@ -9,10 +9,11 @@
 
 pub mod agents;
 mod error;
+pub mod explain;
 pub mod folder;
 pub mod limits;
 pub mod memory;
 pub mod protocol;
 pub mod shared;
 
-pub use error::{Errno, Error, Result};
+pub use error::{ERRNO_NAMES, Errno, Error, Result, errno_name};

@@ -1,7 +1,7 @@
 //! The fabric daemon: it plays the adapters, their kernel driver, and the network between them.
 //!
 //! It is one thread that sleeps when idle and never blocks on a client. Commands and shared queues
-//! are treated as bad input.
+//! are treated as bad input. Only writing to a program's standard error is left to other threads.
 //!
 //! **Internal to softib:** any release may change this crate. Use `softib-access`.
 
@@ -11,6 +11,7 @@ mod adapter;
 mod capture;
 mod connections;
 mod ethernet;
+mod faults;
 mod management;
 mod manager;
 mod poller;

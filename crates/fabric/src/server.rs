@@ -9,11 +9,13 @@ use rustc_hash::FxHashMap;
 use rustix::net::SocketFlags;
 use rustix::process::{Pid, PidfdFlags};
 use softib_device::protocol::{
-    self, Attach, Command, Handle, Hello, Hold, Message, Report, ReportLayout, Shutdown,
-    StartCapture,
+    self, Attach, ChangeFaults, Command, Explain, Handle, Hello, Hold, Message, Report,
+    ReportLayout, Shutdown, StartCapture,
 };
 use softib_device::shared::Liveness;
 use softib_device::{Errno, Error, Result};
+
+use softib_faults::Order;
 
 use crate::Options;
 use crate::adapter::Adapters;
@@ -245,6 +247,7 @@ impl Daemon {
         if self.clients.get(&id).is_some_and(is_gone) {
             self.clients.remove(&id);
             self.adapters.captures.end(id);
+            self.adapters.end_faults_of(id);
         }
     }
 
@@ -331,6 +334,13 @@ impl Daemon {
                     .then_some(id);
                 let [sink] = request.take_descriptors()?;
                 self.adapters.start_capture(sink, owner)?;
+            }
+            ChangeFaults::CODE => {
+                reply = self.adapters.change_faults(id, Order::from_message(request)?)?
+            }
+            Explain::CODE => {
+                let [sink] = request.take_descriptors()?;
+                self.adapters.start_explaining(client.process.unwrap_or_default(), sink)?;
             }
             Shutdown::CODE => self.stopping = true,
             Report::CODE => reply = report(&self.adapters.status(self.persistent))?,

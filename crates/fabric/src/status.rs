@@ -12,6 +12,8 @@ pub struct Status {
     pub persistent: bool,
     pub adapters: Vec<Adapter>,
     pub processes: Vec<Process>,
+    pub queue_pairs: Vec<QueuePair>,
+    pub faults: Vec<softib_faults::Listed>,
     pub captures: Vec<Capture>,
     pub cm_ids: usize,
     /// Those of the ids that listen, so that a script can tell when a server is ready.
@@ -68,7 +70,55 @@ pub struct Counters {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Process {
     pub pid: u32,
+    pub name: String,
     pub objects: Objects,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QueuePair {
+    pub number: u32,
+    pub pid: u32,
+    pub adapter: String,
+    /// Zero in the Reset state.
+    pub port: u8,
+    pub service: String,
+    pub state: String,
+    /// The number of the other end of a connection.
+    pub peer: Option<u32>,
+    pub path: DataPath,
+    pub retries: u64,
+    #[serde(flatten)]
+    pub activity: Activity,
+}
+
+/// How a queue pair's requests travel now, or else those of its peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DataPath {
+    Direct,
+    Packet,
+    /// Packets to another host.
+    Network,
+}
+
+/// Bytes are those of transport headers and payload. What is sent again counts again.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Activity {
+    pub messages: u64,
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
+    /// Completions with an error, flushes aside.
+    pub errors: u64,
+}
+
+impl Activity {
+    /// The figures may be a poster's, and so anything at all.
+    #[inline]
+    pub(crate) fn add(&mut self, messages: u64, sent: u64, received: u64) {
+        self.messages = self.messages.wrapping_add(messages);
+        self.sent_bytes = self.sent_bytes.wrapping_add(sent);
+        self.received_bytes = self.received_bytes.wrapping_add(received);
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,6 +7,7 @@
 
 pub mod abi;
 pub mod cm;
+pub mod explain;
 mod extensions;
 mod interface;
 mod management;

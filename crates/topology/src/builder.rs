@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::error::quoted;
+use crate::text::quoted;
 use crate::{
     Error, Link, MAX_DESCRIPTION_BYTES, MAX_FABRIC_PORTS, MAX_LIDS, MAX_PORTS, Node, NodeKind,
     PortRef, Topology, addresses,

@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-/// Why a topology was refused, or a host not found.
+use crate::text::without_controls;
+
+/// Why a file was refused, or a name not found.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}{cause}{}", self.place(), self.other_place())]
 pub struct Error {
@@ -14,11 +16,11 @@ pub struct Error {
 }
 
 impl Error {
-    pub(crate) fn new(cause: impl Into<String>) -> Self {
+    pub fn new(cause: impl Into<String>) -> Self {
         Self { file: None, line: None, cause: cause.into(), other_line: None }
     }
 
-    pub(crate) fn at(line: usize, cause: impl Into<String>) -> Self {
+    pub fn at(line: usize, cause: impl Into<String>) -> Self {
         Self { line: Some(line), ..Self::new(cause) }
     }
 
@@ -28,7 +30,7 @@ impl Error {
     }
 
     /// Names the file, unless an included one is named already.
-    pub(crate) fn in_file(self, path: &Path) -> Self {
+    pub fn in_file(self, path: &Path) -> Self {
         Self { file: self.file.or_else(|| Some(printable(path))), ..self }
     }
 
@@ -65,24 +67,4 @@ impl Error {
 
 fn printable(path: &Path) -> String {
     without_controls(&path.to_string_lossy())
-}
-
-/// The user's text in quotes, escaped, and cut short if it would drown the message.
-pub(crate) fn quoted(text: &str) -> String {
-    match text.char_indices().nth(80) {
-        Some((end, _)) => format!("{:?}...", &text[..end]),
-        None => format!("{text:?}"),
-    }
-}
-
-/// Text that cannot break the line or steer a terminal.
-pub(crate) fn without_controls(text: &str) -> String {
-    let mut escaped = String::new();
-    for character in text.chars() {
-        match character {
-            '"' | '\'' | '\\' => escaped.push(character),
-            _ => escaped.extend(character.escape_debug()),
-        }
-    }
-    escaped
 }

@@ -16,7 +16,7 @@ mod model;
 mod net_file;
 mod preset;
 mod rate;
-mod source;
+pub mod text;
 mod toml_file;
 
 pub use error::Error;

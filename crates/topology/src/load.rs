@@ -4,8 +4,8 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
 
-use crate::error::quoted;
-use crate::{Error, Topology, net_file, preset, source, toml_file};
+use crate::text::quoted;
+use crate::{Error, MAX_FILE_BYTES, Topology, net_file, preset, text, toml_file};
 
 impl Topology {
     /// Builds the preset `fat-tree:HOSTS`, or reads the file at `spec`.
@@ -26,7 +26,7 @@ impl Topology {
             let hint = if meant_as_preset { "; the one preset is fat-tree:HOSTS" } else { "" };
             Error::new(format!("{error}{hint}"))
         };
-        source::read(path)
+        crate::text::read(path, MAX_FILE_BYTES)
             .map_err(unreadable)
             .and_then(|bytes| parse_file(&bytes, Some(path)))
             .map_err(|error| error.in_file(path))
@@ -39,9 +39,16 @@ impl Topology {
     }
 }
 
+pub(crate) fn check_size(bytes: usize) -> Result<(), String> {
+    if bytes > MAX_FILE_BYTES {
+        return Err(format!("a topology may have at most {} MiB", MAX_FILE_BYTES >> 20));
+    }
+    Ok(())
+}
+
 fn parse_file(bytes: &[u8], path: Option<&Path>) -> Result<Topology, Error> {
-    source::check_size(bytes.len()).map_err(Error::new)?;
-    let text = source::decode(bytes);
+    check_size(bytes.len()).map_err(Error::new)?;
+    let text = text::decode(bytes);
     if net_file::recognize(&text) {
         net_file::parse(&text, path)
     } else if toml_file::recognize(&text) {

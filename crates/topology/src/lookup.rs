@@ -1,7 +1,7 @@
-//! Finding adapters by what a user calls them.
+//! Finding nodes and ports by what a user calls them.
 
-use crate::error::quoted;
-use crate::{Error, NodeKind, Topology};
+use crate::text::quoted;
+use crate::{Error, NodeKind, PortRef, Topology};
 
 impl Topology {
     /// The indexes of a host's adapters, or of the one adapter with this name or GUID.
@@ -27,6 +27,82 @@ impl Topology {
                 Err(Error::new(format!("no host or adapter is named {}{hint}", quoted(name))))
             }
         }
+    }
+
+    /// The node with this name or GUID, or the only one of this host or with this description.
+    pub fn find_node(&self, name: &str) -> Result<usize, Error> {
+        let matching = |is_meant: &dyn Fn(&crate::Node) -> bool| -> Vec<usize> {
+            (0..self.nodes.len()).filter(|&index| is_meant(&self.nodes[index])).collect()
+        };
+        let guid = parse_guid(name);
+        let mut found = matching(&|node| node.name == name || Some(node.guid) == guid);
+        if found.is_empty() && !name.is_empty() {
+            found = matching(&|node| node.host == name || node.description == name);
+        }
+        let name_of = |&index: &usize| &*self.nodes[index].name;
+        match found[..] {
+            [index] => Ok(index),
+            [] => {
+                let hint = choices(name, self.nodes.iter().map(|node| &*node.name).collect());
+                Err(Error::new(format!("no adapter or switch is named {}{hint}", quoted(name))))
+            }
+            _ => Err(Error::new(format!(
+                "{} stands for several{}",
+                quoted(name),
+                choices(name, found.iter().map(name_of).collect())
+            ))),
+        }
+    }
+
+    /// The node that `NODE` or `NODE:PORT` stands for, and the port.
+    pub fn find_place(&self, text: &str) -> Result<(usize, Option<u8>), Error> {
+        // A description or a GUID may have colons of its own.
+        let (whole, parts) = (self.find_node(text), text.rsplit_once(':'));
+        let Some((name, number)) = parts.filter(|_| whole.is_err()) else {
+            return Ok((whole?, None));
+        };
+        let node = self.find_node(name)?;
+        match number.parse() {
+            Ok(port) if (1..=self.nodes[node].port_count()).contains(&port) => {
+                Ok((node, Some(port)))
+            }
+            _ => Err(Error::new(format!(
+                "{} has no port {}; {}",
+                quoted(name),
+                quoted(number),
+                self.ports_of(node)
+            ))),
+        }
+    }
+
+    /// `NODE:PORT`, or a node that has only one.
+    pub fn find_port(&self, text: &str) -> Result<PortRef, Error> {
+        match self.find_place(text)? {
+            (node, Some(port)) => Ok(PortRef { node, port }),
+            (node, None) if self.nodes[node].port_count() == 1 => Ok(PortRef { node, port: 1 }),
+            (node, None) => {
+                Err(Error::new(format!("name a port of {}; {}", quoted(text), self.ports_of(node))))
+            }
+        }
+    }
+
+    fn ports_of(&self, node: usize) -> String {
+        let port = |number: u8| quoted(&format!("{}:{number}", self.nodes[node].name));
+        match self.nodes[node].port_count() {
+            1 => format!("its one port is {}", port(1)),
+            count => format!("its ports are {} to {}", port(1), port(count)),
+        }
+    }
+}
+
+/// The end of an error message: all the names if they are few, and else those most like `wrong`.
+fn choices(wrong: &str, names: Vec<&str>) -> String {
+    match names.len() {
+        ..=24 => format!(
+            "; the names are {}",
+            names.into_iter().map(quoted).collect::<Vec<_>>().join(", ")
+        ),
+        _ => suggest(wrong, names.into_iter()),
     }
 }
 

@@ -140,7 +140,7 @@ bitflags! {
 
 impl std::fmt::Display for AttributeMask {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        bitflags::parser::to_writer(self, f)
+        crate::names::write_flags(self, "IBV_QP_", f)
     }
 }
 

@@ -4,7 +4,9 @@ use std::task::Poll;
 
 use softib_wire::{Pkey, Qpn};
 
-use crate::{Access, Atomic, Completion, ReceiveRequest, Segment, SendRequest, SendWork, pieces};
+use crate::{
+    Access, Atomic, Cause, Completion, ReceiveRequest, Segment, SendRequest, SendWork, pieces,
+};
 
 /// Why memory could not be reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +34,10 @@ pub trait Host {
     fn next_receive(&mut self) -> Option<ReceiveRequest>;
     fn complete(&mut self, completion: Completion, ticket: u32);
     fn raise(&mut self, event: Event);
+
+    /// A check has failed. What follows from that comes after this.
+    fn explain(&self, _cause: Cause) {}
+
     fn pkey(&self, port: u8, index: u16) -> Pkey;
 
     fn permits(&self, range: Segment, needs: Access) -> bool;
@@ -56,6 +62,16 @@ pub trait Host {
     fn has_selected(&self, _shared_queue: Qpn) -> bool {
         false
     }
+}
+
+/// Fails with `error` unless the check `holds`, and tells the host why.
+pub(crate) fn require<E>(host: &impl Host, holds: bool, error: E, cause: Cause) -> Result<(), E> {
+    if holds { Ok(()) } else { refuse(host, error, cause) }
+}
+
+pub(crate) fn refuse<T, E>(host: &impl Host, error: E, cause: Cause) -> Result<T, E> {
+    host.explain(cause);
+    Err(error)
 }
 
 pub(crate) fn gather(

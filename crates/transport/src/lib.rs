@@ -8,11 +8,13 @@
 #![forbid(unsafe_code)]
 
 mod attributes;
+mod cause;
 pub mod cm;
 mod completion;
 mod footprint;
 mod host;
 mod migration;
+mod names;
 mod queue_pair;
 mod random;
 mod requester;
@@ -23,6 +25,7 @@ mod transition;
 mod work;
 
 pub use attributes::{Address, AttributeMask, Attributes, Migration, State};
+pub use cause::Cause;
 pub use completion::{Completion, CompletionFlags, CompletionKind, Status};
 pub use footprint::{Footprint, Traffic};
 pub use host::{Event, Fault, Host};

@@ -5,8 +5,9 @@
 
 use softib_wire::{Headers, Route};
 
+use crate::host::refuse;
 use crate::queue_pair::Common;
-use crate::{Attributes, Dropped, Event, Host, Migration};
+use crate::{Attributes, Cause, Dropped, Event, Host, Migration};
 
 impl Migration {
     /// Whether packets between two ends in these states leave both as they are.
@@ -55,11 +56,11 @@ impl Common {
                 && host.pkey(port, alternate_pkey_index).admits(headers.pkey);
             if !is_alternate {
                 host.raise(Event::MigrationRefused);
-                return Err(Dropped::Path);
+                return refuse(host, Dropped::Path, Cause::Path { port });
             }
             self.migrate();
         } else if port != self.attributes.port {
-            return Err(Dropped::Path);
+            return refuse(host, Dropped::Path, Cause::Path { port });
         } else if migration == Migration::Rearm
             && !headers.migrated
             && host.pkey(port, pkey_index).admits(headers.pkey)

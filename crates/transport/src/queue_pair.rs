@@ -4,10 +4,11 @@ use std::time::Instant;
 
 use softib_wire::{Headers, Mtu, Opcode, Packet, Psn, Qpn, Route, Service};
 
+use crate::host::require;
 use crate::requester::Requester;
 use crate::responder::Responder;
 use crate::{
-    Address, AttributeMask, Attributes, Event, Host, Migration, ReceiveRequest, Role, State,
+    Address, AttributeMask, Attributes, Cause, Event, Host, Migration, ReceiveRequest, Role, State,
     TransitionError, transition,
 };
 
@@ -48,6 +49,7 @@ pub(crate) struct Common {
     pub has_migrated: bool,
     /// Its packets cross a network that drops what it cannot hold.
     pub is_lossy: bool,
+    pub retries: u64,
 }
 
 impl Common {
@@ -74,7 +76,14 @@ impl QueuePair {
     pub fn new(number: Qpn, service: Service, port_mtu: Mtu) -> Self {
         let attributes = Attributes { mtu: port_mtu, ..Attributes::default() };
         Self {
-            common: Common { number, service, attributes, has_migrated: false, is_lossy: false },
+            common: Common {
+                number,
+                service,
+                attributes,
+                has_migrated: false,
+                is_lossy: false,
+                retries: 0,
+            },
             role: Role::Both,
             port_mtu,
             requester: Requester::default(),
@@ -110,6 +119,11 @@ impl QueuePair {
 
     pub fn is_lossy(&self) -> bool {
         self.common.is_lossy
+    }
+
+    /// How often it has gone back to send again, since it was last reset.
+    pub fn retries(&self) -> u64 {
+        self.common.retries
     }
 
     /// For a congestion notification.
@@ -254,20 +268,21 @@ impl QueuePair {
         host: &mut impl Host,
     ) -> Result<(), Dropped> {
         let (headers, attributes) = (&packet.headers, &self.common.attributes);
-        if !attributes.state.receives() {
-            return Err(Dropped::State);
-        }
+        require(host, attributes.state.receives(), Dropped::State, Cause::State(attributes.state))?;
         let missing_half = if headers.opcode.operation().is_response() {
             Role::Responder
         } else {
             Role::Requester
         };
-        if headers.opcode.service() != self.service() || self.role == missing_half {
-            return Err(Dropped::Service);
-        }
-        if !host.pkey(attributes.port, attributes.pkey_index).admits(headers.pkey) {
-            return Err(Dropped::Pkey);
-        }
+        let (sent, own) = (headers.opcode.service(), self.service());
+        require(
+            host,
+            sent == own && self.role != missing_half,
+            Dropped::Service,
+            Cause::Service { sent, own },
+        )?;
+        let (sent, own) = (headers.pkey, host.pkey(attributes.port, attributes.pkey_index));
+        require(host, own.admits(sent), Dropped::Pkey, Cause::Pkey { sent, own })?;
         if headers.opcode.operation().is_response() {
             self.requester.receive(&mut self.common, now, packet, host)
         } else {

@@ -6,19 +6,23 @@ use crate::{AttributeMask as Mask, Attributes, MAX_READ_DEPTH, Migration, State}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TransitionError {
-    #[error("a queue pair cannot go from {from:?} to {to:?}")]
+    #[error("there is no transition from {from} to {to}; go by RESET, INIT, RTR and RTS in turn")]
     Impossible { from: State, to: State },
-    #[error("going from {from:?} to {to:?} needs {missing}")]
+    #[error("going from {from} to {to} needs {missing}; set those fields and add them to the mask")]
     Missing { from: State, to: State, missing: Mask },
-    #[error("going from {from:?} to {to:?} does not take {extra}")]
+    #[error("going from {from} to {to} does not take {extra}; leave that out of the mask")]
     Extra { from: State, to: State, extra: Mask },
-    #[error("the queue pair is in {actual:?}, not {assumed:?}")]
+    #[error(
+        "it is in {actual}, and cur_qp_state says {assumed}; leave IBV_QP_CUR_STATE out of the mask"
+    )]
     Assumed { assumed: State, actual: State },
-    #[error("the send queue has not drained yet")]
+    #[error("the send queue has not drained yet; wait for IBV_EVENT_SQ_DRAINED")]
     Draining,
-    #[error("no alternate path is loaded")]
+    #[error("no alternate path is loaded; give one with IBV_QP_ALT_PATH")]
     NoAlternate,
-    #[error("a read depth of {0} is above the limit of {MAX_READ_DEPTH}")]
+    #[error(
+        "a read depth of {0} is above the limit of {MAX_READ_DEPTH}; keep within the device's max_qp_rd_atom"
+    )]
     ReadDepth(u8),
 }
 

@@ -5,6 +5,7 @@ mod c_programs;
 mod clients;
 mod commands;
 mod connections;
+mod faults;
 mod libraries;
 mod management;
 mod misbehaviour;

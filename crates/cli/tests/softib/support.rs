@@ -104,9 +104,14 @@ impl Sandbox {
 
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
-        for variable in
-            ["SOFTIB_FABRIC", "SOFTIB_PATH", "SOFTIB_MEMORY", "SOFTIB_NODE", "LD_PRELOAD"]
-        {
+        for variable in [
+            "SOFTIB_FABRIC",
+            "SOFTIB_PATH",
+            "SOFTIB_MEMORY",
+            "SOFTIB_NODE",
+            "SOFTIB_EXPLAIN",
+            "LD_PRELOAD",
+        ] {
             command.env_remove(variable);
         }
         command.env("SOFTIB_DIR", self.path()).current_dir(self.path());

@@ -6,11 +6,11 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::mm::{self, MapFlags, ProtFlags};
-use softib_provider::{Errno, Uncancellable};
+use softib_provider::{Errno, Uncancellable, explain};
 
 use super::mappings::{self, Mapping};
 use super::swap::{self, Scratch};
-use super::{Open, Pages, STATE, page_size, pages_around};
+use super::{INSIDE, Open, Pages, STATE, page_size, pages_around};
 use crate::entry::{contained, fail};
 
 /// The definition that ours hides. Until it is looked up, the system call stands in for it: an
@@ -88,6 +88,13 @@ fn revoke_exposed(pages: &Pages) {
 /// Makes a call that unmaps `pages`, if it succeeds.
 fn unmapping(pages: Option<Pages>, call: impl FnOnce() -> isize) -> isize {
     let Some(pages) = pages.filter(is_touched) else { return call() };
+    if explain::is_on() && !INSIDE.get() {
+        let _guard = Uncancellable::begin();
+        _ = contained(|| {
+            crate::provider().note_unmapped(pages.start as u64, pages.len() as u64);
+            Ok(())
+        });
+    }
     revoke_exposed(&pages);
     let outcome = call();
     // Another thread may have mapped and adopted that address since, so the kernel is asked.

@@ -6,13 +6,14 @@ use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
 
 use softib_provider::cm::{CmChannel, CmEvent, CmEventKind as Kind, Received, Terms};
-use softib_provider::{Errno, Error, Provider, Result, lock};
+use softib_provider::{Errno, Error, Provider, Result, explain, lock};
 use softib_transport::{Address, State};
 use softib_wire::mad::cm::reason;
 
 use super::abi::{Parameters, rdma_cm_event, rdma_conn_param, rdma_event_channel, rdma_ud_param};
 use super::ids::{self, Id};
 use crate::entry::{List, Object, Out, Value, fail};
+use crate::explanations;
 use crate::waiting::wait_for;
 
 #[repr(C)]
@@ -167,6 +168,11 @@ fn present(
         }
     };
     let counted = if event.listener.some().is_some() { listen_id } else { object };
+    if explain::is_on() {
+        let name = NAMES.get(kind as usize).map_or("an event", |name| name.trim_end_matches('\0'));
+        counted.get()?.acknowledged.hand_out(name);
+        explanations::connection_event(name, kind, status, &event);
+    }
     let c = rdma_cm_event { id: object, listen_id, event: kind as u32, status, param };
     Object::create(|_| Ok(Event { c, counted: counted.into(), _data: data }))
 }

@@ -207,7 +207,10 @@ impl Id {
     }
 
     fn await_acknowledgements(&self, count: u32) {
-        self.acknowledged.wait_for(Reported { async_events: count, completion_events: 0 });
+        self.acknowledged.wait_for(
+            Reported { async_events: count, completion_events: 0 },
+            format_args!("rdma_destroy_id or rdma_migrate_id of the id at {self:p}"),
+        );
     }
 
     pub fn migrate(&self, channel: Object<Channel>) -> Result<()> {

@@ -175,7 +175,7 @@ entry! {
 
     control fn ibv_destroy_cq(queue: Object<CompletionQueue>) -> Code {
         queue.destroy(|queue| {
-            queue.acknowledged.wait_for(queue.inner.destroy()?);
+            queue.acknowledged.wait_for(queue.inner.destroy()?, format_args!("ibv_destroy_cq of completion queue {}", queue.c.handle));
             queue.c.channel.optional().map(|channel| channel.c.refcnt.fetch_sub(1, Relaxed));
             Ok(())
         })

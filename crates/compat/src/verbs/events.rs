@@ -9,7 +9,7 @@ use super::devices::Context;
 use super::queue_pairs::QueuePair;
 use super::shared_receives::SharedReceiveQueue;
 use crate::entry::{Object, Out, Value, fail, given};
-use crate::waiting::wait_for;
+use crate::waiting::{Acknowledgements, wait_for};
 
 fn event_type(event: AsyncEvent) -> Option<u32> {
     let of_port = PORT_EVENTS.iter().find(|(port, _)| port.code() == (event.kind, event.subtype));
@@ -30,23 +30,35 @@ extern "C-unwind" fn ibv_get_async_event(
             Err(errno) => return fail(errno),
         };
         if let Some(event_type) = event_type(event) {
-            into.write(ibv_async_event { element: event.token as usize, event_type });
+            let event = into.write(ibv_async_event { element: event.token as usize, event_type });
+            acknowledgements(event)
+                .into_iter()
+                .for_each(|(acknowledged, name)| acknowledged.hand_out(name));
             return Value(0);
         }
     }
 }
 
+/// Of the object that an event is about, and the event's name.
+fn acknowledgements<'a>(event: &ibv_async_event) -> Option<(&'a Acknowledgements, &'static str)> {
+    let &(kind, _, subject) = EVENTS.iter().find(|(_, value, _)| *value == event.event_type)?;
+    let token = event.element as u64;
+    let acknowledged = match subject {
+        Subject::CompletionQueue => {
+            &Object::<CompletionQueue>::from_token(token).optional()?.acknowledged
+        }
+        Subject::QueuePair => &Object::<QueuePair>::from_token(token).optional()?.acknowledged,
+        Subject::SharedReceiveQueue => {
+            &Object::<SharedReceiveQueue>::from_token(token).optional()?.acknowledged
+        }
+        Subject::Device => return None,
+    };
+    Some((acknowledged, kind.verbs_name()?))
+}
+
 entry! {
     data fn ibv_ack_async_event(event: Option<&ibv_async_event>) -> () {
-        let event = given(event)?;
-        let token = event.element as u64;
-        let acknowledged = match EVENTS.iter().find(|(_, value, _)| *value == event.event_type).map(|row| row.2) {
-            Some(Subject::CompletionQueue) => &Object::<CompletionQueue>::from_token(token).get()?.acknowledged,
-            Some(Subject::QueuePair) => &Object::<QueuePair>::from_token(token).get()?.acknowledged,
-            Some(Subject::SharedReceiveQueue) => &Object::<SharedReceiveQueue>::from_token(token).get()?.acknowledged,
-            Some(Subject::Device) | None => return Ok(()),
-        };
-        acknowledged.add(1, 0);
+        acknowledgements(given(event)?).into_iter().for_each(|(acknowledged, _)| acknowledged.add(1, 0));
         Ok(())
     }
 }

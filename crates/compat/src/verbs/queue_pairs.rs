@@ -178,6 +178,6 @@ entry! {
     }
 
     control fn ibv_destroy_qp(queue_pair: Object<QueuePair>) -> Code {
-        queue_pair.destroy(|found| found.inner.destroy().map(|reported| found.acknowledged.wait_for(reported)))
+        queue_pair.destroy(|found| found.inner.destroy().map(|reported| found.acknowledged.wait_for(reported, format_args!("ibv_destroy_qp of QP {:#x}", found.c.qp_base.qp_num))))
     }
 }

@@ -111,7 +111,7 @@ entry! {
     }
 
     control fn ibv_destroy_srq(queue: Object<SharedReceiveQueue>) -> Code {
-        queue.destroy(|queue| queue.inner.destroy().map(|reported| queue.acknowledged.wait_for(reported)))
+        queue.destroy(|queue| queue.inner.destroy().map(|reported| queue.acknowledged.wait_for(reported, format_args!("ibv_destroy_srq of queue {}", queue.c.handle))))
     }
 
     data fn post_srq_recv(queue: Object<SharedReceiveQueue>, first: Object<ibv_recv_wr>, refused: Out<Object<ibv_recv_wr>>) -> Code {

@@ -82,7 +82,9 @@ impl Batch {
             if buffer.length > limit as usize - (self.inline.len() - start) {
                 return Err(Error::new(
                     Errno::NOMEM,
-                    "the request has more inline data than its queue allows",
+                    format!(
+                        "the request has more inline data than its queue's max_inline_data of {limit}; ask for more when creating it"
+                    ),
                 ));
             }
             self.inline.extend(buffer.addr.first(buffer.length)?);

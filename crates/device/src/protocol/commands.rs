@@ -5,7 +5,7 @@ use softib_wire::mad::gs::{controller_profile, service_entry};
 use softib_wire::{Gid, Guid, Lid, Mtu, Qpn, Service};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
-use super::AgentSetup;
+use super::{AgentSetup, Verb};
 use crate::memory::Probe;
 use crate::shared::{EventKind, EventMask};
 
@@ -54,6 +54,11 @@ commands! {
     42 MapEvents -> ();
     43 VendorCall -> ();
     44 ModifyPort -> ();
+    45 ChangeFaults -> ();
+    46 CountCall -> ();
+    47 Explain -> ();
+    48 NoteUnmapped -> ();
+    49 Farewell -> ();
 }
 
 /// The daemon's name for an object. It is unique in the fabric and is checked on every use.
@@ -165,6 +170,16 @@ records! {
     struct ReportLayout {}
 
     struct Shutdown {}
+    /// The trailer is an order of `softib-faults`.
+    struct ChangeFaults {}
+    /// Before a call that some fault is counting. A refusal is the call's. It is on `device`, or else
+    /// on the adapter of `object`.
+    struct CountCall { device: Guid, object: Handle, verb: Verb, padding: [u8; 3] }
+    /// The descriptor is the caller's standard error, which is to get explanations.
+    struct Explain {}
+    /// From a process that gets explanations: it has unmapped these addresses, or is about to end.
+    struct NoteUnmapped { address: u64, length: u64 }
+    struct Farewell {}
     /// The descriptor is a file or a pipe, which gets every packet for as long as the caller is
     /// there, or else until the fabric ends.
     struct StartCapture { until_shutdown: bool }

@@ -26,6 +26,7 @@ mod commands;
 mod connections;
 mod datagrams;
 mod socket;
+mod verbs;
 
 use std::os::fd::OwnedFd;
 
@@ -33,6 +34,7 @@ pub use commands::*;
 pub use connections::*;
 pub use datagrams::*;
 pub use socket::{MAX_MESSAGE_LEN, SOCKET_NAME, connect, listen, peek, receive, send, try_receive};
+pub use verbs::Verb;
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 use crate::{Errno, Error, Result};

@@ -48,6 +48,25 @@ kinds! {
 }
 
 impl EventKind {
+    /// What libibverbs calls it, unless it is a port's.
+    pub fn verbs_name(self) -> Option<&'static str> {
+        Some(match self {
+            Self::CompletionQueueError => "IBV_EVENT_CQ_ERR",
+            Self::WorkQueueCatastrophe => "IBV_EVENT_QP_FATAL",
+            Self::InvalidRequest => "IBV_EVENT_QP_REQ_ERR",
+            Self::AccessViolation => "IBV_EVENT_QP_ACCESS_ERR",
+            Self::CommunicationEstablished => "IBV_EVENT_COMM_EST",
+            Self::SendQueueDrained => "IBV_EVENT_SQ_DRAINED",
+            Self::PathMigrated => "IBV_EVENT_PATH_MIG",
+            Self::PathMigrationFailed => "IBV_EVENT_PATH_MIG_ERR",
+            Self::InternalError => "IBV_EVENT_DEVICE_FATAL",
+            Self::ReceiveQueueCatastrophe => "IBV_EVENT_SRQ_ERR",
+            Self::ReceiveLimitReached => "IBV_EVENT_SRQ_LIMIT_REACHED",
+            Self::LastReceiveReached => "IBV_EVENT_QP_LAST_WQE_REACHED",
+            _ => return None,
+        })
+    }
+
     /// Whether its subject is a port's number.
     pub fn is_of_port(self) -> bool {
         matches!(self, Self::PortStateChange | Self::ClientReregister | Self::PortManagement)

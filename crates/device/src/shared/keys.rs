@@ -1,4 +1,4 @@
-//! The fabric's table of memory keys, which only the daemon writes, and its sign of life.
+//! The fabric's table of memory keys, which only the daemon writes, and what else it shows to all.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::NonNull;
@@ -12,7 +12,7 @@ use softib_transport::{Access, Segment};
 use super::Window;
 use super::window::{Block, sealed_file};
 use crate::memory::Extent;
-use crate::protocol::Handle;
+use crate::protocol::{Handle, Verb};
 use crate::{Error, Result};
 
 /// A registered range of one process's memory.
@@ -43,15 +43,30 @@ impl Region {
     /// The one access check: where `range` starts in the process, if a queue pair in `domain` may
     /// use it with the rights `needs`.
     #[inline]
-    pub fn locate(&self, domain: Handle, range: Segment, needs: Access) -> Option<u64> {
-        let offset = range.address.checked_sub(self.iova)?;
-        let inside = u64::from(range.length) <= self.length.checked_sub(offset)?;
-        (inside
-            && self.domain == domain
-            && self.access.contains(needs)
-            && !(self.is_window && needs.is_empty()))
-        .then(|| self.address.wrapping_add(offset))
+    pub fn locate(&self, domain: Handle, range: Segment, needs: Access) -> Result<u64, Denial> {
+        let offset = range.address.checked_sub(self.iova);
+        let room = offset.and_then(|offset| self.length.checked_sub(offset));
+        match offset {
+            _ if self.domain != domain => Err(Denial::Domain(domain)),
+            _ if self.is_window && needs.is_empty() => Err(Denial::Window),
+            _ if !self.access.contains(needs) => Err(Denial::Rights),
+            None => Err(Denial::StartsBefore),
+            _ if room.is_none_or(|room| u64::from(range.length) > room) => Err(Denial::EndsPast),
+            Some(offset) => Ok(self.address.wrapping_add(offset)),
+        }
     }
+}
+
+/// The part of the access check that failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Denial {
+    /// That of the queue pair, which is not the region's.
+    Domain(Handle),
+    /// A window's key was used as a local one.
+    Window,
+    Rights,
+    StartsBefore,
+    EndsPast,
 }
 
 shared! {
@@ -61,6 +76,8 @@ shared! {
         daemon: AtomicU32,
         /// One past the highest slot ever used.
         slots: AtomicU32,
+        /// A bit for each verb whose calls some fault is counting.
+        counted: AtomicU64,
     }
 
     struct Slot {
@@ -203,6 +220,16 @@ impl KeyTable {
                 page.into(),
             );
         }
+    }
+
+    pub fn set_counted(&self, verbs: u64) {
+        assert!(self.writable);
+        self.header.counted.store(verbs, SeqCst);
+    }
+
+    #[inline(always)]
+    pub fn is_counted(&self, verb: Verb) -> bool {
+        self.header.counted.load(Relaxed) & verb.bit() != 0
     }
 
     #[inline]

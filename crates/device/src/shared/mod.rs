@@ -34,7 +34,7 @@ pub use completion_queue::{Carried, CompletionQueue, Entry, Lane, Polled, Reserv
 pub use completion_reader::CompletionReader;
 pub use event_queue::{Arming, EventQueue};
 pub use events::{EventKind, EventMask, PortEvent, QueuedEvent};
-pub use keys::{KeyTable, Liveness, Region, Stamp};
+pub use keys::{Denial, KeyTable, Liveness, Region, Stamp};
 pub use link::{Intent, Link, Tally};
 pub use process::{Hazard, ProcessBlock};
 pub use receive_queue::{Claimant, Offer, ReceiveQueue};

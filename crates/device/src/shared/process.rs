@@ -21,6 +21,8 @@ shared! {
         hazards: [HazardSlot; HAZARDS],
 /// The daemon has stopped serving the process, which is to act as if the daemon had died.
 evicted: AtomicU64,
+        /// Packets that have brought the process something, if it gets explanations.
+        arrivals: AtomicU64,
         /// A bit for each word of `bells` that has one set.
         summary: [AtomicU64; BELL_WORDS / 64],
         bells: [AtomicU64; BELL_WORDS],
@@ -48,6 +50,14 @@ impl ProcessBlock {
     #[inline]
     pub fn is_evicted(&self) -> bool {
         self.0.evicted.load(SeqCst) != 0
+    }
+
+    pub fn count_arrival(&self) {
+        self.0.arrivals.fetch_add(1, SeqCst);
+    }
+
+    pub fn arrivals(&self) -> u64 {
+        self.0.arrivals.load(SeqCst)
     }
 
     /// Returns whether the daemon must be woken, which is so unless the bell was ringing already.

@@ -58,7 +58,11 @@ impl Adapters {
             ListDevices::CODE => {
                 let first = decode::<ListDevices>(request)?.first as usize;
                 let adapters = self.processes[&caller].sight.adapters(&self.subnet);
-                let rest = adapters.iter().skip(first).take(DEVICES_IN_A_REPLY);
+                let rest = adapters
+                    .iter()
+                    .filter(|&&adapter| !self.subnet.is_removed(adapter))
+                    .skip(first)
+                    .take(DEVICES_IN_A_REPLY);
                 done()
                     .with_trailer(&rest.map(|&id| self.subnet.device_info(id)).collect::<Vec<_>>())
             }
@@ -70,6 +74,15 @@ impl Adapters {
                 done().with_trailer(self.queried_port(decode::<QueryPkeys>(request)?.port)?.pkeys())
             }
             ModifyPort::CODE => self.modify_port(decode(request)?).map(|()| done())?,
+            CountCall::CODE => self.count_call(caller, decode(request)?).map(|()| done())?,
+            NoteUnmapped::CODE => {
+                self.note_unmapped(caller, decode(request)?);
+                done()
+            }
+            Farewell::CODE => {
+                self.stop_explaining(caller);
+                done()
+            }
             OpenMadPort::CODE => self.open_mad_port(decode(request)?)?,
             RegisterAgent::CODE => Message::reply(&self.register_agent(decode(request)?)?),
             UnregisterAgent::CODE => self.unregister_agent(decode(request)?).map(|()| done())?,
@@ -154,7 +167,7 @@ impl Adapters {
                 if self.queue_pairs.get(&object).is_some_and(|found| found.datagrams.groups > 0) {
                     return Err(Error::new(
                         Errno::BUSY,
-                        "the queue pair is attached to a multicast group",
+                        "the queue pair is attached to a multicast group; detach it first",
                     ));
                 }
                 return Ok(self.destroy(object, kind).map(with_tickets));

@@ -126,6 +126,8 @@ impl Adapters {
             extents: Rc::new([mapped]),
             memory: owner.memory.clone(),
             pages: Some(pages),
+            pin: None,
+            is_unmapped: false,
         };
         let handle = self.registry.insert(Kind::Memory, home, &[])?;
         self.memories.insert(handle, whole);

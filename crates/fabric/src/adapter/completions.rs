@@ -8,7 +8,7 @@ use softib_device::protocol::{
 };
 use softib_device::shared::{self, Allocation, Counter, Entry, EventKind, Lane};
 use softib_device::{Errno, Error, Result, limits};
-use softib_transport::{Completion, CompletionFlags, Role, State};
+use softib_transport::{Completion, CompletionFlags, Role, State, Status};
 use softib_wire::Qpn;
 
 use super::Adapters;
@@ -109,7 +109,7 @@ impl CompletionQueue {
 /// As on mthca, the ring is the next power of two above the request, and holds one entry less.
 fn ring_for(entries: u32) -> Result<u32> {
     if entries == 0 {
-        return Err(Error::invalid("a completion queue needs at least one entry"));
+        return Err(Error::invalid("a completion queue needs at least one entry, and cqe is 0"));
     }
     limits::at_most("completions", entries, limits::MAX_COMPLETIONS)
         .map(|()| (entries + 1).next_power_of_two())
@@ -131,7 +131,10 @@ impl Adapters {
         if self.home_of(home.process, object, kind)? == home {
             return Ok(());
         }
-        Err(Error::invalid(format!("the {} belongs to another context or process", kind.name())))
+        Err(Error::invalid(format!(
+            "the {} belongs to another context or process; create both from one ibv_open_device",
+            kind.name()
+        )))
     }
 
     pub(super) fn create_completion_queue(
@@ -224,6 +227,13 @@ impl Adapters {
     }
 
     pub(super) fn complete(&mut self, queue_pair: Handle, mut completion: Completion, ticket: u32) {
+        if completion.status != Status::Success {
+            self.queue_pair_mut(queue_pair).activity.errors +=
+                u64::from(completion.status != Status::Flushed);
+            if self.explainer.is_on() {
+                self.explain_completion(queue_pair, completion);
+            }
+        }
         let source = &self.queue_pairs[&queue_pair];
         let handle = if completion.kind.is_receive() {
             source.receive_completions
@@ -242,6 +252,7 @@ impl Adapters {
         match room.map(|room| room.publish(&entry, &[], true)) {
             Some(()) => self.notify(handle, completion.is_solicited()),
             None => {
+                self.explain_overrun(handle, queue.capacity, queue_pair);
                 self.fail_completion_queue(handle, OVERRUN);
                 self.break_queue_pair(queue_pair);
             }
@@ -306,6 +317,7 @@ impl Adapters {
 
     /// A queue pair that cannot report completions cannot go on.
     pub(super) fn break_queue_pair(&mut self, handle: Handle) {
+        self.note_failure(handle, "its completion queue or shared receive queue has failed");
         if self.fail_queue_pair(handle) {
             self.raise(handle, EventKind::WorkQueueCatastrophe);
         }
@@ -313,6 +325,7 @@ impl Adapters {
 
     /// False if it had no work to lose.
     pub(super) fn fail_queue_pair(&mut self, handle: Handle) -> bool {
+        self.note_failure(handle, "a vendor call has injected an error");
         let transport = &mut self.queue_pair_mut(handle).transport;
         let was_working = !matches!(transport.state(), State::Reset | State::Error);
         if was_working {

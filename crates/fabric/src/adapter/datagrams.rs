@@ -11,8 +11,10 @@ use softib_transport::Traffic;
 use softib_wire::{Gid, Headers, Packet, Qpn, Route, Service};
 
 use super::Adapters;
+use super::explain::Reason;
 use super::registry::Kind;
-use crate::subnet::{Load, Loss, NodeId, Path, PortId};
+use super::transit::Onward;
+use crate::subnet::{Load, Loss, NodeId, Path, PortId, Trace};
 
 pub const PARKED_RETRY: Duration = Duration::from_micros(50);
 /// A poster that keeps a queue's gate shut for longer is taken to be stopped. Going round it costs
@@ -103,6 +105,7 @@ impl Adapters {
 
     pub(super) fn multicast(
         &mut self,
+        sender: Handle,
         from: PortId,
         route: Route,
         packet: &Packet<'_>,
@@ -111,41 +114,50 @@ impl Adapters {
         let traffic = Traffic { packets: 1, bytes: packet.encoded_len() as u64 };
         let reached = if self.subnet.is_ethernet() {
             let trace = self.subnet.trace_data(from, &route, packet.payload.len());
-            self.travel(&trace, route, packet);
+            self.travel(sender, &trace, route, packet);
             let is_sent = trace.end == Err(Loss::Outbound(from));
             self.subnet
                 .adapters()
                 .iter()
                 .filter(|_| is_sent)
-                .map(|adapter| adapter.port(1))
+                .map(|adapter| Trace::straight(from, Ok(adapter.port(1))))
                 .collect()
         } else {
             self.captures.record(&route, packet);
             self.subnet.flood(from, &route, Load::data(&route, packet.payload.len()), traffic)
         };
-        reached.into_iter().for_each(|to| self.offer_to_group(Path { to, route }, packet, now));
+        let mut is_heard = self.subnet.is_ethernet();
+        for trace in reached {
+            let Ok(to) = trace.end else { continue };
+            let path = Path { to, route, sender };
+            if !self.members_at(&path, packet).is_empty() {
+                is_heard = true;
+                if self.passes_faults(&trace, Onward::Inside(path, to.number), packet) {
+                    self.offer_to_group(path, packet, now);
+                }
+            }
+        }
+        if !is_heard {
+            self.explain_loss(sender, route, &packet.headers, |_| Reason::NoMember);
+        }
     }
 
-    pub(super) fn offer_to_group(
-        &mut self,
-        path @ Path { to, route }: Path,
-        packet: &Packet<'_>,
-        now: Instant,
-    ) {
-        let Some(global) = route.global.filter(|_| packet.headers.destination == Qpn::MULTICAST)
-        else {
-            return;
-        };
-
+    fn members_at(&self, &Path { to, route, .. }: &Path, packet: &Packet<'_>) -> Vec<Handle> {
+        let group = route.global.filter(|_| packet.headers.destination == Qpn::MULTICAST);
         let attached =
-            self.attachments.get(&to.node).and_then(|groups| groups.get(&global.destination));
-        let targets: Vec<_> = attached
+            group.and_then(|global| self.attachments.get(&to.node)?.get(&global.destination));
+        attached
             .into_iter()
             .flatten()
             .copied()
             .filter(|target| self.queue_pairs[target].port() == to)
-            .collect();
-        targets.into_iter().for_each(|target| self.offer_datagram(target, path, packet, now));
+            .collect()
+    }
+
+    pub(super) fn offer_to_group(&mut self, path: Path, packet: &Packet<'_>, now: Instant) {
+        self.members_at(&path, packet)
+            .into_iter()
+            .for_each(|target| self.offer_datagram(target, path, packet, now));
     }
 
     pub(super) fn attach_multicast(

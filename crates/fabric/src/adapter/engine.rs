@@ -14,6 +14,9 @@ use softib_wire::{Headers, Opcode, Packet, Qpn, Route, Service};
 
 use super::Adapters;
 use super::datagrams::{PARKED_RETRY, Parked};
+use super::explain::Reason;
+use super::queue_pairs::QueuePair;
+use super::transit::Onward;
 use crate::management::Arrival;
 use crate::subnet::{Loss, Path, Trace};
 
@@ -29,6 +32,9 @@ impl Adapters {
         let mut spent = 0;
         while spent < ROUND {
             let now = Instant::now();
+            if !(self.faults.is_empty() && self.transit.is_empty()) {
+                self.run_faults(now);
+            }
             let Some(queue_pair) = self.schedule.next(now) else { break };
             spent += 1 + self.run(queue_pair, now);
         }
@@ -51,8 +57,10 @@ impl Adapters {
             .then(|| now + PARKED_RETRY);
         // One that is held up gets its turn when there is room, and not before.
         let timeout = queue_pair.transport.deadline().filter(|_| !self.ethernet.is_holding(handle));
+        let pause = queue_pair.paused_until.filter(|until| now < *until);
         let deadlines = [
-            timeout,
+            timeout.map(|at| queue_pair.when_overdue(at)),
+            pause,
             queue_pair.path.deadline(),
             parked,
             queue_pair.is_window_busy.then(|| now + WINDOW_RETRY),
@@ -101,14 +109,20 @@ impl Adapters {
             if self.ethernet.holds_up(handle) {
                 return false;
             }
+            if let Some(until) = self.queue_pairs[&handle].paused_until.filter(|until| now < *until)
+            {
+                self.schedule.set_timer(handle, Some(until));
+                return false;
+            }
             if *budget == 0 {
                 self.schedule.enqueue(handle);
                 return false;
             }
             *budget -= 1;
             let mut buffer = std::mem::take(&mut self.buffers[1]);
-            let response =
-                self.step(handle, |transport, host| transport.next_response(host, &mut buffer));
+            let response = self.step(handle, |transport, host| {
+                transport.next_response(host.responding(), &mut buffer)
+            });
             if let Some(Outgoing { packet, address }) = response
                 && let Some(path) = self.carry(handle, &address, &packet, now)
                 && let Some(target) = self.target(&path, &packet.headers)
@@ -125,9 +139,13 @@ impl Adapters {
     fn send_requests(&mut self, handle: Handle, now: Instant, budget: &mut u32) {
         let mut buffer = std::mem::take(&mut self.buffers[0]);
         while self.unpark(handle, now) && !self.ethernet.holds_up(handle) {
-            let awaited = self.queue_pairs[&handle].awaited;
+            let QueuePair { awaited, paused_until, .. } = self.queue_pairs[&handle];
+            if paused_until.is_some_and(|until| now < until) {
+                break;
+            }
             if !awaited.is_none_or(|target| self.send_responses(target, now, budget))
                 || *budget == 0
+                || self.faults.is_due()
             {
                 self.schedule.enqueue(handle);
                 break;
@@ -143,11 +161,7 @@ impl Adapters {
                 }
                 // Time runs out only for a queue pair with nothing else to do, so a busy daemon
                 // is never mistaken for a lossy link.
-                None if self.queue_pairs[&handle]
-                    .transport
-                    .deadline()
-                    .is_some_and(|at| at <= now) =>
-                {
+                None if self.queue_pairs[&handle].is_overdue(now) => {
                     self.step(handle, |transport, host| transport.expire(now, host));
                 }
                 None => break,
@@ -172,19 +186,31 @@ impl Adapters {
         packet: &Packet<'_>,
         now: Instant,
     ) -> Option<Path> {
-        let from = self.queue_pairs[&sender].port();
+        let found = self.queue_pair_mut(sender);
+        let (from, opcode) = (found.port(), packet.headers.opcode);
+        found.activity.add(
+            (opcode.position().ends() && !opcode.operation().is_response()).into(),
+            packet.encoded_len() as u64,
+            0,
+        );
         let route = self.subnet.route(from, address);
         self.engine_packets += 1;
         if route.is_multicast() && packet.headers.opcode.service() == Service::Ud {
-            self.multicast(from, route, packet, now);
+            self.multicast(sender, from, route, packet, now);
             return None;
         }
-        self.travel(&self.subnet.trace_data(from, &route, packet.payload.len()), route, packet)
+        self.travel(
+            sender,
+            &self.subnet.trace_data(from, &route, packet.payload.len()),
+            route,
+            packet,
+        )
     }
 
     /// Every packet that a port sends comes by here, but for multicast on InfiniBand.
     pub(super) fn travel(
         &mut self,
+        sender: Handle,
         trace: &Trace,
         route: Route,
         packet: &Packet<'_>,
@@ -195,14 +221,34 @@ impl Adapters {
             Traffic { packets: 1, bytes: packet.encoded_len() as u64 },
         );
         self.captures.record(&route, packet);
-        if let (Err(Loss::Outbound(_)), Some(global)) = (trace.end, route.global) {
-            self.ethernet.send(global, packet.encoded_len(), |out| packet.encode(out));
+        match (trace.end, route.global, self.subnet.arrival(trace, route)) {
+            (Ok(entry), _, Some(path)) => {
+                let path = Path { sender, ..path };
+                return self
+                    .passes_faults(trace, Onward::Inside(path, entry.number), packet)
+                    .then_some(path);
+            }
+            (Err(Loss::Outbound(_)), Some(global), _) => {
+                if self.passes_faults(trace, Onward::Outbound(sender, global), packet) {
+                    self.ethernet.send(global, packet.encoded_len(), |out| packet.encode(out));
+                }
+            }
+            (Ok(port), ..) => self.explain_loss(sender, route, &packet.headers, |this| {
+                Reason::WrongGid(this.subnet.end_port(port))
+            }),
+            (Err(loss), ..) => {
+                self.explain_loss(sender, route, &packet.headers, |this| this.reason_for(loss))
+            }
         }
-        self.subnet.arrival(trace, route)
+        None
     }
 
-    fn target(&self, path: &Path, headers: &Headers) -> Option<Handle> {
-        self.queue_pair_at(path.to, headers.destination)
+    pub(super) fn target(&mut self, path: &Path, headers: &Headers) -> Option<Handle> {
+        let target = self.queue_pair_at(path.to, headers.destination);
+        if target.is_none() {
+            self.explain_loss(path.sender, path.route, headers, |_| Reason::NoQueuePair(path.to));
+        }
+        target
     }
 
     fn deliver_request(&mut self, sender: Handle, path: Path, packet: &Packet<'_>, now: Instant) {
@@ -240,21 +286,24 @@ impl Adapters {
     ) {
         let headers = &packet.headers;
         if self.subnet.is_ethernet() && !self.queue_pairs[&target].accepts_from(&path.route) {
-            return;
+            return self.explain_loss(path.sender, path.route, headers, |_| Reason::Stranger);
         }
+        self.queue_pair_mut(target).activity.add(0, 0, packet.encoded_len() as u64);
+        if self.explainer.is_on() {
+            self.note_arrival(path.sender, target, headers);
+        }
+        let is_response = headers.opcode.operation().is_response();
         if headers.opcode.has_shared_queue() {
             self.select_xrc_queue(target, headers.shared_queue, now);
         }
         let outcome = self.step(target, |transport, host| {
+            let host = if is_response { host } else { host.responding() };
             transport.follow_path(path.to.number, &path.route, headers, host)?;
-            let is_response = headers.opcode.operation().is_response();
-            transport.receive(
-                now,
-                &path.route,
-                packet,
-                if is_response { host } else { host.responding() },
-            )
+            transport.receive(now, &path.route, packet, host)
         });
+        if is_response && outcome.is_ok() && self.explainer.is_on() {
+            self.note_progress(target);
+        }
         let (number, key) = match outcome {
             Err(Dropped::Pkey) => (trap::BAD_PKEY, headers.pkey.0.into()),
             Err(Dropped::Qkey) => (trap::BAD_QKEY, headers.qkey),

@@ -219,6 +219,9 @@ impl Adapters {
 
     /// Tells the process that created `object`, or each that holds it.
     pub(super) fn raise_with(&mut self, object: Handle, kind: EventKind, subtype: u8) {
+        if self.explainer.is_on() {
+            self.explain_event(object, kind);
+        }
         let number =
             self.queue_pairs.get(&object).map_or(0, |found| found.transport.number().get());
         for (index, &hold) in self.xrc.holds_of(object).unwrap_or(&[object]).iter().enumerate() {

@@ -1,16 +1,18 @@
 //! A queue pair's view of its adapter: the shared queues, and memory through keys.
 
+use std::cell::Cell;
 use std::task::Poll;
 
 use softib_device::protocol::Handle;
-use softib_device::shared::{Body, Claimant, EventKind, Posted, SegmentList, SendQueue};
+use softib_device::shared::{Body, Claimant, EventKind, Posted, Region, SegmentList, SendQueue};
 use softib_transport::{
-    Access, Atomic, Completion, Event, Fault, Host, Payload, ReceiveRequest, Segment, SendRequest,
-    SendWork, State,
+    Access, Atomic, Cause, Completion, Event, Fault, Host, Payload, ReceiveRequest, Segment,
+    SendRequest, SendWork, State,
 };
 use softib_wire::{Pkey, Qpn};
 
-use super::keys::LiveRegion;
+use super::explain::Reason;
+use super::keys::{Ending, LiveRegion, Refusal};
 use super::processes::Process;
 use super::receive_queues::ReceiveQueue;
 use super::regions::Regions;
@@ -42,18 +44,57 @@ pub struct QueuePairHost<'a> {
     effects: &'a mut Vec<Effect>,
     /// The buffers of a shared receive queue are checked against its domain, not the queue pair's.
     local_domain: Handle,
+    is_responding: bool,
+    /// Of the last check that failed.
+    reason: Cell<Option<Reason>>,
+    /// A region that was used although its program has unmapped it.
+    unmapped: Cell<Option<(u32, Region)>>,
 }
 
 impl QueuePairHost<'_> {
     /// Marks what follows as the work of the responder, whose local buffers are receives.
     pub fn responding(&mut self) -> &mut Self {
-        self.local_domain = self.receives.domain;
+        (self.local_domain, self.is_responding) = (self.receives.domain, true);
         self
     }
 
     fn locate(&self, range: Segment, needs: Access) -> Result<(&LiveRegion, u64), Fault> {
         let domain = if needs == Access::LOCAL_WRITE { self.local_domain } else { self.domain };
-        self.regions.keys.locate(domain, self.handle, range, needs)
+        let found = self.regions.keys.locate(domain, self.handle, range, needs);
+        if let Ok((&LiveRegion { region, is_unmapped: true, .. }, _)) = found {
+            self.unmapped.set(Some((range.key, region)));
+        }
+        found.map_err(|refusal| self.deny(range, needs, refusal))
+    }
+
+    #[cold]
+    fn deny(&self, range: Segment, needs: Access, refusal: Refusal) -> Fault {
+        if let Refusal::Unreachable(region) | Refusal::Ended(region, Ending::Unmapped) = refusal {
+            self.unmapped.set(Some((range.key, region)));
+        }
+        self.reason.set(Some(Reason::Key { range, needs, refusal }));
+        Fault::Denied
+    }
+
+    fn reach<T>(
+        &self,
+        range: Segment,
+        needs: Access,
+        act: impl FnOnce(&LiveRegion, u64) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        let (live, address) = self.locate(range, needs)?;
+        act(live, address).map_err(|fault| {
+            if fault == Fault::Gone {
+                fault
+            } else {
+                self.deny(range, needs, Refusal::Unreachable(live.region))
+            }
+        })
+    }
+
+    fn refuse_window(&self, why: String) -> Fault {
+        self.reason.set(Some(Reason::Window(why)));
+        Fault::Denied
     }
 
     fn asker(&self) -> Asker {
@@ -112,6 +153,10 @@ impl Host for QueuePairHost<'_> {
         self.effects.push(Effect::Raise(self.handle, kind));
     }
 
+    fn explain(&self, cause: Cause) {
+        self.reason.set(Some(Reason::Check(cause)));
+    }
+
     fn pkey(&self, port: u8, index: u16) -> Pkey {
         self.subnet.pkey(PortId { node: self.adapter, number: port }, index).unwrap_or_default()
     }
@@ -121,26 +166,27 @@ impl Host for QueuePairHost<'_> {
     }
 
     fn read(&mut self, range: Segment, needs: Access, into: &mut [u8]) -> Result<(), Fault> {
-        self.locate(range, needs).and_then(|(region, address)| region.read(address, into))
+        self.reach(range, needs, |region, address| region.read(address, into))
     }
 
     fn write(&mut self, range: Segment, needs: Access, bytes: &[u8]) -> Result<(), Fault> {
-        self.locate(range, needs).and_then(|(region, address)| region.write(address, bytes))
+        self.reach(range, needs, |region, address| region.write(address, bytes))
     }
 
     fn update(&mut self, word: Segment, atomic: Atomic) -> Result<u64, Fault> {
-        self.locate(word, Access::REMOTE_ATOMIC)
-            .and_then(|(region, address)| self.regions.keys.update(region, address, atomic))
+        self.reach(word, Access::REMOTE_ATOMIC, |region, address| {
+            self.regions.keys.update(region, address, atomic)
+        })
     }
 
     fn change_window(&mut self, work: &SendWork) -> Poll<Result<(), Fault>> {
         let outcome = self.regions.change_window(self.asker(), work, self.processes);
         *self.is_window_busy = outcome.is_pending();
-        outcome
+        outcome.map_err(|why| self.refuse_window(why))
     }
 
     fn invalidate(&mut self, key: u32) -> Result<(), Fault> {
-        self.regions.invalidate(self.asker(), key)
+        self.regions.invalidate(self.asker(), key).map_err(|why| self.refuse_window(why))
     }
 
     fn has_selected(&self, shared_queue: Qpn) -> bool {
@@ -175,10 +221,22 @@ impl Adapters {
             is_window_busy: &mut queue_pair.is_window_busy,
             subnet: &self.subnet,
             effects: &mut effects,
+            is_responding: false,
+            reason: Cell::default(),
+            unmapped: Cell::default(),
         };
         let result = act(&mut queue_pair.transport, &mut host);
 
-        if queue_pair.transport.take_migration() {
+        let QueuePairHost { reason, unmapped, is_responding, .. } = host;
+        let has_migrated = queue_pair.transport.take_migration();
+        if self.explainer.is_on() {
+            unmapped
+                .take()
+                .into_iter()
+                .for_each(|(key, region)| self.warn_of_unmapped(handle, key, region));
+            self.note_reason(handle, reason.take(), is_responding);
+        }
+        if has_migrated {
             self.links_of(handle).into_iter().for_each(|link| _ = self.withdraw(link));
             self.connections.migrated(handle);
             self.raise(handle, EventKind::PathMigrated);

@@ -1,9 +1,8 @@
-//! The vendor's call: making the events happen that have no cause in software.
+//! Making events happen without their causes, for the vendor's call and for faults.
 
 use softib_device::protocol::{Command, Handle, Message, VendorCall, VendorRequest};
 use softib_device::shared::{EventKind, QueuedEvent};
 use softib_device::{Error, Result};
-use softib_wire::Qpn;
 
 use super::Adapters;
 use super::completions::ACCESS_VIOLATION;
@@ -31,78 +30,112 @@ impl Adapters {
         let unknown =
             |_| Error::invalid(format!("the trailer of {} names no event", VendorCall::NAME));
         let asked = request.trailer::<VendorRequest>(VendorCall::NAME).map_err(unknown)?;
+
         asked.into_iter().try_for_each(|VendorRequest { subject, inject, .. }| {
-            self.inject(adapter, inject, subject)
+            use EventKind::*;
+            match inject {
+                WorkQueueCatastrophe
+                | ContextCatastrophe
+                | CompletionQueueError
+                | ReceiveQueueCatastrophe
+                | InternalError
+                | ExchangeError
+                | Pin => self.inject(adapter, inject, Some(subject)),
+                _ => Err(Error::invalid(format!(
+                    "{} cannot be injected, since it has a real cause",
+                    inject.name()
+                ))),
+            }
         })
     }
 
-    /// It may be any process's, since a fabric is one user's.
-    fn object_on(&self, adapter: NodeId, kind: Kind, subject: u32) -> Result<Handle> {
-        let handle = match kind {
-            Kind::QueuePair => self
-                .numbers
-                .get(&(adapter, Qpn::new(subject)))
-                .copied()
-                .filter(|_| Qpn::new(subject).get() == subject),
-            _ => Some(Handle(subject)),
+    /// The adapter's objects that can have this event, or the one with `number`. They may be any
+    /// process's, since a fabric is one user's.
+    pub(super) fn subjects_of(
+        &self,
+        adapter: NodeId,
+        event: EventKind,
+        number: Option<u32>,
+    ) -> Result<Vec<Handle>> {
+        const LISTED: usize = 16;
+        let kind = match event {
+            EventKind::CompletionQueueError => Kind::CompletionQueue,
+            EventKind::ReceiveQueueCatastrophe | EventKind::ReceiveLimitReached => {
+                Kind::SharedReceiveQueue
+            }
+            _ => Kind::QueuePair,
         };
-        let is_there = |&handle: &Handle| {
+        let number_of = |handle: &Handle| {
+            self.queue_pairs.get(handle).map_or(handle.0, |found| found.transport.number().get())
+        };
+        let (name, all) = (kind.name(), self.registry.on_adapter(adapter, kind));
+        match number {
+            None if all.is_empty() => Err(Error::invalid(format!(
+                "the adapter has no {name} yet; start the fault later, with `at` or `after_requests`"
+            ))),
+            None => Ok(all),
+            Some(number) => all
+                .iter()
+                .find(|handle| number_of(handle) == number)
+                .map(|&found| vec![found])
+                .ok_or_else(|| {
+                    let mut valid: Vec<_> = all
+                        .iter()
+                        .take(LISTED)
+                        .map(|handle| format!("{:#x}", number_of(handle)))
+                        .collect();
+                    valid.extend(
+                        (all.len() > LISTED).then(|| format!("and {} more", all.len() - LISTED)),
+                    );
+                    let valid = if all.is_empty() { "none".into() } else { valid.join(", ") };
+                    Error::invalid(format!("the adapter has no {name} {number:#x}; it has {valid}"))
+                }),
+        }
+    }
+
+    /// With the consequences that the event has on an adapter.
+    pub(super) fn inject(
+        &mut self,
+        adapter: NodeId,
+        kind: EventKind,
+        number: Option<u32>,
+    ) -> Result<()> {
+        if kind.is_of_object() {
+            self.subjects_of(adapter, kind, number)?
+                .into_iter()
+                .for_each(|subject| self.inject_into(subject, kind));
+            return Ok(());
+        }
+        if kind == EventKind::InternalError {
+            let contexts = self.contexts.iter().filter(|(_, context)| context.adapter == adapter);
+            self.registry.failed.extend(contexts.map(|(token, _)| *token));
             self.registry
-                .get(handle)
-                .is_some_and(|record| (record.kind, record.home.adapter) == (kind, adapter))
-        };
-        handle.filter(is_there).ok_or_else(|| {
-            Error::invalid(format!("the adapter has no {} {subject:#x}", kind.name()))
-        })
+                .on_adapter(adapter, Kind::QueuePair)
+                .into_iter()
+                .for_each(|queue_pair| _ = self.fail_queue_pair(queue_pair));
+        }
+        let subject = number.filter(|_| kind != EventKind::InternalError).unwrap_or(0);
+        self.raise_on_adapters(vec![(adapter, QueuedEvent::new(kind, 0, subject))]);
+        Ok(())
     }
 
-    fn inject(&mut self, adapter: NodeId, kind: EventKind, subject: u32) -> Result<()> {
+    fn inject_into(&mut self, subject: Handle, kind: EventKind) {
         use EventKind::*;
         match kind {
-            WorkQueueCatastrophe | ContextCatastrophe => {
-                let queue_pair = self.object_on(adapter, Kind::QueuePair, subject)?;
-                self.fail_queue_pair(queue_pair);
-                self.raise(queue_pair, kind);
-            }
-            CompletionQueueError => self.fail_completion_queue(
-                self.object_on(adapter, Kind::CompletionQueue, subject)?,
-                ACCESS_VIOLATION,
-            ),
+            CompletionQueueError => self.fail_completion_queue(subject, ACCESS_VIOLATION),
             ReceiveQueueCatastrophe => {
-                let handle = self.object_on(adapter, Kind::SharedReceiveQueue, subject)?;
-                let queue = self.receive_queue_mut(handle);
+                let queue = self.receive_queue_mut(subject);
                 queue.has_failed = true;
                 let mut users: Vec<_> = queue.users.iter().copied().collect();
                 users.sort_unstable();
-                self.raise(handle, kind);
+                self.raise(subject, kind);
                 users.into_iter().for_each(|user| self.break_queue_pair(user));
             }
-            InternalError => {
-                self.registry.failed.extend(
-                    self.contexts
-                        .iter()
-                        .filter(|(_, context)| context.adapter == adapter)
-                        .map(|(token, _)| *token),
-                );
-                let queue_pairs: Vec<_> = self
-                    .numbers
-                    .iter()
-                    .filter(|((node, _), _)| *node == adapter)
-                    .map(|(_, handle)| *handle)
-                    .collect();
-                queue_pairs.into_iter().for_each(|queue_pair| _ = self.fail_queue_pair(queue_pair));
-                self.raise_on_adapters(vec![(adapter, QueuedEvent::new(kind, 0, 0))]);
+            WorkQueueCatastrophe | ContextCatastrophe | InvalidRequest | AccessViolation => {
+                self.fail_queue_pair(subject);
+                self.raise(subject, kind);
             }
-            ExchangeError | Pin => {
-                self.raise_on_adapters(vec![(adapter, QueuedEvent::new(kind, 0, subject))])
-            }
-            _ => {
-                return Err(Error::invalid(format!(
-                    "{} cannot be injected, since it has a real cause",
-                    kind.name()
-                )));
-            }
+            _ => self.raise(subject, kind),
         }
-        Ok(())
     }
 }

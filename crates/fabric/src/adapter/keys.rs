@@ -1,13 +1,15 @@
 //! Handing out memory keys, and what each leads to.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::rc::Rc;
 use std::task::Poll;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use softib_device::memory::{Extent, ProcessMemory};
 use softib_device::protocol::{Handle, RegionFlags};
-use softib_device::shared::{KeyTable, Region};
+use softib_device::shared::{Denial, KeyTable, Region};
 use softib_device::{Errno, Error, Result};
 use softib_transport::{Access, Atomic, Fault, Random, Segment, next_key};
 
@@ -18,6 +20,9 @@ use super::processes::Process;
 /// Freed slots rest until this many have gathered, so that a stale key stays stale for long.
 const RESTING_SLOTS: usize = 256;
 
+/// The most keys whose ends are remembered.
+const MAX_RECORDS: usize = 1 << 16;
+
 /// The daemon's own copy of a region or a bound window, with all its extents and not only the largest.
 #[derive(Clone)]
 pub struct LiveRegion {
@@ -27,6 +32,44 @@ pub struct LiveRegion {
     pub memory: Rc<ProcessMemory>,
     /// Memory of the adapter's own, which it keeps.
     pub pages: Option<Rc<Pages>>,
+    pub pin: Option<Rc<Pin>>,
+    /// Known only of a program that gets explanations.
+    pub is_unmapped: bool,
+}
+
+/// A region's part of the memory that its process has locked.
+pub struct Pin {
+    pub bytes: u64,
+    account: Rc<Cell<u64>>,
+}
+
+impl Pin {
+    pub fn new(bytes: u64, account: &Rc<Cell<u64>>) -> Rc<Self> {
+        account.update(|locked| locked + bytes);
+        Rc::new(Self { bytes, account: account.clone() })
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        self.account.update(|locked| locked - self.bytes);
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Deregistered,
+    Invalidated,
+    Unmapped,
+}
+
+/// Why a key led to no memory.
+#[derive(Clone, Copy, Debug)]
+pub enum Refusal {
+    Unknown,
+    Ended(Region, Ending),
+    Denied(Region, Denial),
+    Unreachable(Region),
 }
 
 impl LiveRegion {
@@ -67,6 +110,8 @@ pub struct Keys {
     /// Where strangers can send packets, whole keys are drawn at random instead.
     random: Option<Random>,
     taken: FxHashSet<u32>,
+    /// What became of keys, while any program gets explanations.
+    records: Option<FxHashMap<u32, (Region, Ending)>>,
 }
 
 impl Keys {
@@ -80,6 +125,7 @@ impl Keys {
             serial: 0,
             random: is_exposed.then(Random::default),
             taken: FxHashSet::default(),
+            records: None,
         })
     }
 
@@ -103,10 +149,35 @@ impl Keys {
         queue_pair: Handle,
         range: Segment,
         needs: Access,
-    ) -> Result<(&LiveRegion, u64), Fault> {
-        let live = self.live.get(&range.key).ok_or(Fault::Denied)?;
-        let scope = live.region.scope(domain, queue_pair);
-        Ok((live, live.region.locate(scope, range, needs).ok_or(Fault::Denied)?))
+    ) -> Result<(&LiveRegion, u64), Refusal> {
+        let live = self.live.get(&range.key).ok_or_else(|| {
+            let record = self.records.as_ref().and_then(|records| records.get(&range.key));
+            record.map_or(Refusal::Unknown, |&(region, ending)| Refusal::Ended(region, ending))
+        })?;
+        let address = live.region.locate(live.region.scope(domain, queue_pair), range, needs);
+        Ok((live, address.map_err(|denial| Refusal::Denied(live.region, denial))?))
+    }
+
+    pub fn keep_records(&mut self, is_wanted: bool) {
+        self.records = is_wanted.then(|| self.records.take().unwrap_or_default());
+    }
+
+    /// Returns the regions that have lost memory for the first time.
+    pub fn mark_unmapped(&mut self, process: Handle, addresses: Range<u64>) -> Vec<(u32, Region)> {
+        let is_hit = |LiveRegion { region, flags, pin, is_unmapped, .. }: &LiveRegion| {
+            region.process == process
+                && pin.is_some()
+                && !flags.contains(RegionFlags::PHYSICAL)
+                && !is_unmapped
+                && region.address < addresses.end
+                && addresses.start < region.address + region.length
+        };
+        let hit = self.live.iter_mut().filter(|(_, live)| is_hit(live));
+        hit.map(|(key, live)| {
+            live.is_unmapped = true;
+            (*key, live.region)
+        })
+        .collect()
     }
 
     pub fn update(&self, live: &LiveRegion, address: u64, atomic: Atomic) -> Result<u64, Fault> {
@@ -177,8 +248,21 @@ impl Keys {
 
     /// Starts no more uses of the object's key, and does not wait for those under way.
     pub fn close(&mut self, object: Handle) {
-        if self.live.remove(&self.key_of(object)).is_some() {
-            self.table.withdraw(self.key_of(object));
+        let key = self.key_of(object);
+        let Some(LiveRegion { region, is_unmapped, .. }) = self.live.remove(&key) else { return };
+        self.table.withdraw(key);
+        if let Some(records) = &mut self.records {
+            if records.len() == MAX_RECORDS {
+                records.clear();
+            }
+            let ending = if is_unmapped {
+                Ending::Unmapped
+            } else if region.is_window {
+                Ending::Invalidated
+            } else {
+                Ending::Deregistered
+            };
+            records.insert(key, (region, ending));
         }
     }
 

@@ -85,6 +85,7 @@ impl Adapters {
         let queues = [sender.send_completions, target.receive_completions];
         let clear = agreed
             && self.captures.is_empty()
+            && ![&out].into_iter().chain(&back).any(|leg| self.faults.watch(&leg.trace))
             && (!self.subnet.is_ethernet() || target.accepts_from(&out.path.route))
             && service == target.transport.service()
             && out.path.to == target.port()
@@ -205,6 +206,9 @@ impl Adapters {
         }
         let target = *target;
         self.direct_messages = self.direct_messages.wrapping_add(tally.messages);
+        let (out, back) = (tally.requests.bytes, tally.responses.bytes);
+        self.queue_pair_mut(sender).activity.add(tally.messages, out, back);
+        self.queue_pair_mut(target).activity.add(0, back, out);
         let transport = &mut self.queue_pair_mut(sender).transport;
         transport.skip_sent(tally.sequence_numbers as u32);
         let next = transport.attributes().send_psn;
@@ -290,6 +294,20 @@ impl Adapters {
 
     pub(super) fn withdraw_all(&mut self) {
         let links: Vec<_> = self.links.keys().copied().collect();
+        links.into_iter().for_each(|link| _ = self.withdraw(link));
+    }
+
+    /// Those whose way passes a fault that needs their packets.
+    pub(super) fn withdraw_watched_links(&mut self) {
+        let is_watched = |Course { out, back, .. }: &Course| {
+            [out].into_iter().chain(back).any(|leg| self.faults.watch(&leg.trace))
+        };
+        let links: Vec<_> = self
+            .links
+            .iter()
+            .filter(|(_, link)| is_watched(&link.course))
+            .map(|(handle, _)| *handle)
+            .collect();
         links.into_iter().for_each(|link| _ = self.withdraw(link));
     }
 

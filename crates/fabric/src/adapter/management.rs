@@ -52,7 +52,9 @@ impl Adapters {
             return;
         };
         let packet = Packet { headers, payload: &mad };
-        let (Some(path), Ok(entry)) = (self.travel(&trace, route, &packet), trace.end) else {
+        let (Some(path), Ok(entry)) =
+            (self.travel(Handle::NONE, &trace, route, &packet), trace.end)
+        else {
             return;
         };
         if headers.destination <= Qpn::GENERAL {

@@ -7,6 +7,8 @@ mod connections;
 mod datagrams;
 mod engine;
 mod events;
+mod explain;
+mod faults;
 mod host;
 mod injection;
 mod keys;
@@ -22,6 +24,7 @@ mod regions;
 mod registry;
 mod report;
 mod schedule;
+mod transit;
 mod windows;
 mod xrc;
 
@@ -39,6 +42,7 @@ use self::commons::Commons;
 use self::completions::{Channel, CompletionQueue};
 use self::datagrams::Attachments;
 use self::events::Events;
+use self::explain::Explainer;
 use self::host::Effect;
 use self::keys::LiveRegion;
 use self::links::Link;
@@ -49,11 +53,13 @@ use self::receive_queues::ReceiveQueue;
 use self::regions::Regions;
 use self::registry::Registry;
 use self::schedule::Schedule;
+use self::transit::Transit;
 use self::xrc::Xrc;
 use crate::Options;
 use crate::capture::Captures;
 use crate::connections::Connections;
 use crate::ethernet::Ethernet;
+use crate::faults::Faults;
 use crate::management::Management;
 use crate::manager::Manager;
 use crate::poller::Poller;
@@ -73,6 +79,9 @@ pub struct Adapters {
     connections: Connections,
     ethernet: Ethernet,
     pub captures: Captures,
+    faults: Faults,
+    transit: Transit,
+    explainer: Explainer,
     random: Random,
     mad_ports: Table<MadPort>,
     attachments: Attachments,
@@ -121,6 +130,9 @@ impl Adapters {
             regions: Regions::new(subnet.is_ethernet())?,
             captures: Captures::new(subnet.is_ethernet(), poller.clone()),
             ethernet,
+            faults: Faults::default(),
+            transit: Transit::default(),
+            explainer: Explainer::default(),
             random: Random::default(),
             poller,
             subnet,
@@ -164,6 +176,8 @@ impl Adapters {
             self.management_deadline(now),
             self.connections.deadline(now),
             self.moderation_timers.earliest(),
+            self.faults.deadline(now),
+            self.transit.deadline(),
         ]
         .into_iter()
         .flatten()

@@ -10,8 +10,9 @@ use softib_wire::roce::{Envelope, ecn, notification};
 use softib_wire::{GlobalRoute, Opcode, Operation, Packet, Pkey, Qpn, Route, Service};
 
 use super::Adapters;
+use super::transit::Onward;
 use crate::management::Arrival;
-use crate::subnet::{Path, PortId};
+use crate::subnet::{Path, PortId, Trace};
 
 /// A peer is told of congestion at most this often.
 const NOTIFICATION_INTERVAL: Duration = Duration::from_micros(50);
@@ -47,6 +48,7 @@ impl Adapters {
         for (envelope, datagram) in batch.datagrams() {
             // What this fabric sends to itself never goes by a socket, so it is an echo or a forgery.
             if self.subnet.ethernet_port(envelope.route.source).is_none()
+                && !self.subnet.is_cut(batch.port)
                 && self.receive_datagram(batch.port, envelope, datagram, now).is_none()
             {
                 self.subnet[batch.port].counters.receive_errors += 1;
@@ -78,14 +80,27 @@ impl Adapters {
             self.heed_notification(to, &route, number);
             return Some(());
         }
-        let (packet, path) = (Packet::parse(bytes).ok()?, Path { to, route });
-        let headers = packet.headers;
+        let (packet, path) = (Packet::parse(bytes).ok()?, Path { to, route, sender: Handle::NONE });
+        match self.passes_faults(&Trace::straight(to, Ok(to)), Onward::Inbound(path), &packet) {
+            true => self.accept_from_network(path, &packet, now),
+            false => Some(()),
+        }
+    }
+
+    /// `None` if it is not what it claims to be.
+    pub(super) fn accept_from_network(
+        &mut self,
+        path: Path,
+        packet: &Packet<'_>,
+        now: Instant,
+    ) -> Option<()> {
+        let (Path { to, route, .. }, headers) = (path, packet.headers);
         match (
             route.is_multicast(),
             headers.destination,
             self.queue_pair_at(to, headers.destination),
         ) {
-            (true, ..) => self.offer_to_group(path, &packet, now),
+            (true, ..) => self.offer_to_group(path, packet, now),
             // The other agents are not for strangers to ask.
             (_, Qpn::GENERAL, _) => {
                 let mad: mad::Mad = packet
@@ -104,7 +119,7 @@ impl Adapters {
                     });
                 }
             }
-            (.., Some(target)) => self.receive_packet(target, path, &packet, now),
+            (.., Some(target)) => self.receive_packet(target, path, packet, now),
             (.., None) => {}
         }
         Some(())

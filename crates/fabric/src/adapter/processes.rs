@@ -1,5 +1,6 @@
 //! Attached processes, the contexts that they hold, and what is undone when they go.
 
+use std::cell::Cell;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -21,6 +22,9 @@ use crate::subnet::NodeId;
 
 pub struct Process {
     pub pid: u32,
+    pub name: String,
+    /// The bytes of the pages that its regions would pin on an adapter.
+    pub locked: Rc<Cell<u64>>,
     pub probe: Probe,
     pub packets_only: bool,
     pub sight: Sight,
@@ -92,8 +96,11 @@ impl Adapters {
 
         let handle = self.registry.fresh_handle(|handle| self.processes.contains_key(handle));
         let reply = Attached { block: space.offset(), process: handle, padding: 0 };
+        let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
         let process = Process {
             pid,
+            name: String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into(),
+            locked: Rc::default(),
             probe: request.probe,
             packets_only: request.packets_only || self.packets_only,
             sight,
@@ -239,9 +246,7 @@ impl Adapters {
             .collect();
         let mut outcome = Poll::Ready(());
         for (object, kind) in doomed {
-            if self.registry.check_unused(object).is_err()
-                || self.destroy(object, kind).is_pending()
-            {
+            if !self.registry.is_unused(object) || self.destroy(object, kind).is_pending() {
                 outcome = Poll::Pending;
             }
         }
@@ -265,6 +270,8 @@ impl Adapters {
     /// Destroys the objects of a process that has died. Its contexts stay for any forked child,
     /// which shows by keeping the socket open.
     pub fn bury(&mut self, process: Handle) -> Poll<()> {
+        self.stop_explaining(process);
+        self.faults.forget_process(process);
         let Some(found) = self.processes.get_mut(&process) else { return Poll::Ready(()) };
         let contexts = found.contexts.clone();
         if std::mem::take(&mut found.alive) {

@@ -16,6 +16,8 @@ use super::path::PathState;
 use super::receive_queues::{ReceiveQueue, check_size};
 use super::registry::{Home, Kind};
 use crate::ethernet::source_towards;
+use crate::faults::SLACK;
+use crate::status::Activity;
 use crate::subnet::{NodeId, PORT_MTU, PortId};
 
 /// Lower numbers are for management.
@@ -44,6 +46,9 @@ pub struct QueuePair {
     pub is_window_busy: bool,
     /// When its peer may next be told of congestion.
     pub next_notification: Instant,
+    /// A slow link is holding it up.
+    pub paused_until: Option<Instant>,
+    pub activity: Activity,
     bell: u32,
     _space: Allocation,
 }
@@ -51,6 +56,15 @@ pub struct QueuePair {
 impl QueuePair {
     pub fn port(&self) -> PortId {
         PortId { node: self.home.adapter, number: self.transport.port() }
+    }
+
+    /// The time to wait for an answer does not run out while a slow link is still taking the request.
+    pub fn when_overdue(&self, deadline: Instant) -> Instant {
+        self.paused_until.map_or(deadline, |until| deadline.max(until + 3 * SLACK))
+    }
+
+    pub fn is_overdue(&self, now: Instant) -> bool {
+        self.transport.deadline().is_some_and(|deadline| self.when_overdue(deadline) <= now)
     }
 
     /// On Ethernet, a connection takes packets from its peer's address alone.
@@ -151,6 +165,8 @@ impl Adapters {
             last_receive_reported: false,
             is_window_busy: false,
             next_notification: Instant::now(),
+            paused_until: None,
+            activity: Activity::default(),
             bell,
             _space: space,
         };
@@ -200,23 +216,29 @@ impl Adapters {
     }
 
     fn check_pkey_index(&self, port: PortId, index: u16) -> Result<()> {
-        self.subnet
-            .pkey(port, index)
-            .map(drop)
-            .ok_or_else(|| Error::invalid(format!("there is no P_Key at index {index}")))
+        self.subnet.pkey(port, index).map(drop).ok_or_else(|| {
+            Error::invalid(format!(
+                "there is no P_Key at index {index}; use a pkey_index below {}",
+                self.subnet[port].pkeys().len()
+            ))
+        })
     }
 
     fn check_address(&self, port: PortId, address: &Address) -> Result<()> {
         if address.port != port.number {
             return Err(Error::invalid(format!(
-                "the path leaves by port {}, not the queue pair's",
-                address.port
+                "the path leaves by port {}, and the queue pair is on port {}; set ah_attr.port_num to that",
+                address.port, port.number
             )));
         }
         let index = address.source_gid_index;
         match (address.global, self.subnet[port].attachment(), self.subnet[port].gid_at(index)) {
-            (false, Some(_), _) => Err(Error::invalid("a path on RoCE needs a global route")),
-            (true, _, None) => Err(Error::invalid(format!("there is no GID at index {index}"))),
+            (false, Some(_), _) => Err(Error::invalid(
+                "a path on RoCE needs a global route; set ah_attr.is_global, grh.dgid and grh.sgid_index",
+            )),
+            (true, _, None) => Err(Error::invalid(format!(
+                "there is no GID at index {index}; choose a sgid_index for which ibv_query_gid gives one"
+            ))),
             (true, Some(attachment), Some(source))
                 if self.subnet.ethernet_port(address.gid).is_none() =>
             {
@@ -243,10 +265,14 @@ impl Adapters {
         let (ModifyQueuePair { mask, attributes, .. }, (handle, home)) =
             (request, self.queue_pair_behind(caller, request.queue_pair)?);
         self.registry.check_working(home)?;
-        let refused = |error: softib_transport::TransitionError| Error::invalid(error.to_string());
         let queue_pair = &self.queue_pairs[&handle];
+        let number = queue_pair.transport.number().get();
+        let refused = |error: softib_transport::TransitionError| {
+            Error::invalid(format!("QP {number:#x}: {error}"))
+        };
         let next = queue_pair.transport.check(&attributes, mask).map_err(refused)?;
-        self.check_placement(queue_pair, &attributes, mask)?;
+        self.check_placement(queue_pair, &attributes, mask)
+            .map_err(|error| Error::new(error.errno, format!("QP {number:#x}: {error}")))?;
         if self.quiesce(handle).is_pending() {
             return Ok(Poll::Pending);
         }
@@ -261,6 +287,14 @@ impl Adapters {
         }
         let tickets = if next == State::Reset { self.discard_work(handle) } else { Vec::new() };
         self.queue_pair_mut(handle).transport.modify(&attributes, mask).map_err(refused)?;
+        match next {
+            State::Error => self.note_failure(
+                handle,
+                "its program moved it there, by ibv_modify_qp or rdma_disconnect",
+            ),
+            State::Reset | State::ReadyToSend => self.explainer.forget(handle),
+            _ => {}
+        }
         if mask.contains(AttributeMask::AV) {
             let is_remote = self.subnet.is_ethernet()
                 && self.subnet.ethernet_port(attributes.address.gid).is_none();
@@ -301,6 +335,7 @@ impl Adapters {
     pub(super) fn destroy_queue_pair(&mut self, handle: Handle) -> Poll<Vec<u32>> {
         std::task::ready!(self.quiesce(handle));
         self.send_last_requests(handle);
+        self.note_departure(handle);
         self.detach_where(handle, |_| true);
         self.connections.forget_queue_pair(handle);
         let queue_pair = self.queue_pairs.remove(&handle).expect("a live queue pair");

@@ -9,7 +9,7 @@ use softib_device::shared::Region;
 use softib_device::{Errno, Error, Result, limits};
 use softib_transport::{Access, next_key};
 
-use super::keys::{Keys, LiveRegion};
+use super::keys::{Keys, LiveRegion, Pin};
 use super::processes::Process;
 use super::registry::{Home, Kind};
 use super::windows::Windows;
@@ -47,9 +47,12 @@ impl Regions {
     pub fn check_unshared(&self, object: Handle) -> Result<()> {
         match self.sharers.get(&object).map_or(0, FxHashSet::len) {
             0 => Ok(()),
-            count => {
-                Err(Error::new(Errno::BUSY, format!("{count} windows or regions share its pages")))
-            }
+            count => Err(Error::new(
+                Errno::BUSY,
+                format!(
+                    "{count} windows or regions share its pages; unbind or destroy those first"
+                ),
+            )),
         }
     }
 
@@ -104,7 +107,9 @@ fn check(request: &Register, extents: &[Extent]) -> Result<()> {
     if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
         && !access.contains(Access::LOCAL_WRITE)
     {
-        return Err(Error::invalid("remote write and atomic access need local write access too"));
+        return Err(Error::invalid(format!(
+            "the access is {access}, and what peers may change needs local write access too; add IBV_ACCESS_LOCAL_WRITE"
+        )));
     }
     if flags.contains(RegionFlags::NULL) && access != Access::LOCAL_WRITE {
         return Err(Error::invalid("peers cannot reach a null region"));
@@ -140,13 +145,31 @@ fn check(request: &Register, extents: &[Extent]) -> Result<()> {
 
 impl Adapters {
     fn live_region(
-        &self,
+        &mut self,
         home: Home,
         request: &Register,
         extents: Vec<Extent>,
     ) -> Result<LiveRegion> {
         let Register { address, length, iova, domain, access, flags, source, .. } = *request;
         if source == Handle::NONE {
+            let (page, is_pinned) = (
+                rustix::param::page_size() as u64,
+                !flags.intersects(RegionFlags::ON_DEMAND | RegionFlags::NULL),
+            );
+            let locked = (address % page + length).next_multiple_of(page);
+            if is_pinned {
+                let replaced = self
+                    .regions
+                    .keys
+                    .get(request.replace)
+                    .and_then(|old| old.pin.as_ref())
+                    .map_or(0, |pin| pin.bytes);
+                self.faults.check_locked(
+                    home.adapter,
+                    self.processes[&home.process].locked.get().saturating_sub(replaced),
+                    locked,
+                )?;
+            }
             let mapped = Extent::largest(&extents);
             let region = Region {
                 domain,
@@ -164,6 +187,8 @@ impl Adapters {
                 extents: extents.into(),
                 memory: self.processes[&home.process].memory.clone(),
                 pages: None,
+                pin: is_pinned.then(|| Pin::new(locked, &self.processes[&home.process].locked)),
+                is_unmapped: false,
             });
         }
         let (kind, whole) = match self.memories.get(&source) {

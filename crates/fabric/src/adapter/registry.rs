@@ -137,10 +137,22 @@ impl Registry {
         self.records.get(&handle)
     }
 
+    pub fn is_unused(&self, handle: Handle) -> bool {
+        self.get(handle).is_none_or(|record| record.dependents == 0)
+    }
+
     pub fn check_unused(&self, handle: Handle) -> Result<()> {
         match self.get(handle) {
-            Some(Record { kind, dependents: count @ 1.., .. }) => {
-                let reason = format!("the {} is in use by {count} other objects", kind.name());
+            Some(Record { kind, dependents: count @ 1.., home, .. }) => {
+                let users = self
+                    .in_context(home.context)
+                    .filter(|(_, user)| user.parents.contains(&handle));
+                let first = { users }.next().map_or("object", |(_, user)| user.kind.name());
+                let reason = format!(
+                    "the {} with handle {} is in use by {count} other objects, such as a {first}; destroy those first",
+                    kind.name(),
+                    handle.0
+                );
                 Err(Error::new(Errno::BUSY, reason))
             }
             _ => Ok(()),
@@ -160,6 +172,17 @@ impl Registry {
     pub fn in_context(&self, context: Handle) -> impl Iterator<Item = (Handle, &Record)> {
         let all = (context, Kind::QueuePair, Handle(0))..=(context, Kind::Domain, Handle(u32::MAX));
         self.by_context.range(all).map(|(.., handle)| (*handle, &self.records[handle]))
+    }
+
+    /// Oldest first.
+    pub fn on_adapter(&self, adapter: NodeId, kind: Kind) -> Vec<Handle> {
+        let found = self
+            .records
+            .iter()
+            .filter(|(_, record)| (record.home.adapter, record.kind) == (adapter, kind));
+        let mut handles: Vec<_> = found.map(|(handle, _)| *handle).collect();
+        handles.sort_unstable();
+        handles
     }
 
     pub fn records(&self) -> impl Iterator<Item = &Record> {

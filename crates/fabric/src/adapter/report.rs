@@ -4,10 +4,11 @@ use rustc_hash::FxHashMap;
 use softib_wire::Guid;
 
 use super::Adapters;
+use super::queue_pairs::QueuePair;
 use super::registry::Kind;
 use crate::Options;
 use crate::connections::addresses;
-use crate::status::{self, Layout, Objects, Status};
+use crate::status::{self, DataPath, Layout, Objects, Status};
 
 fn count(objects: &mut Objects, kind: Kind) {
     *match kind {
@@ -34,6 +35,29 @@ impl Adapters {
             roce: self.ethernet.options(),
         };
         Layout { options, links_down: self.subnet.links_down() }
+    }
+
+    fn queue_pair_status(&self, found: &QueuePair) -> status::QueuePair {
+        let (transport, is_linked) =
+            (&found.transport, !(found.path.links.is_empty() && found.inbound.is_empty()));
+        status::QueuePair {
+            number: transport.number().get(),
+            pid: self.processes[&found.home.process].pid,
+            adapter: self.subnet.plan(found.home.adapter).name.clone(),
+            port: transport.port(),
+            service: format!("{:?}", transport.service()).to_uppercase(),
+            state: transport.state().to_string(),
+            peer: transport.peer().map(|(_, number)| number.get()).filter(|&number| number != 0),
+            path: if is_linked {
+                DataPath::Direct
+            } else if transport.is_lossy() {
+                DataPath::Network
+            } else {
+                DataPath::Packet
+            },
+            retries: transport.retries(),
+            activity: found.activity,
+        }
     }
 
     pub fn status(&mut self, persistent: bool) -> Status {
@@ -80,10 +104,14 @@ impl Adapters {
             })
             .map(|(handle, process)| status::Process {
                 pid: process.pid,
+                name: process.name.clone(),
                 objects: by_process.remove(handle).unwrap_or_default(),
             })
             .collect();
         processes.sort_by_key(|process| process.pid);
+        let mut queue_pairs: Vec<_> =
+            self.queue_pairs.values().map(|found| self.queue_pair_status(found)).collect();
+        queue_pairs.sort_by_key(|found| (found.pid, found.number));
         let (cm_ids, connections) = self.connections.ids_and_connections();
         Status {
             pid: std::process::id(),
@@ -91,6 +119,8 @@ impl Adapters {
             persistent,
             adapters: adapters.collect(),
             processes,
+            queue_pairs,
+            faults: self.faults.list(),
             cm_ids,
             listeners: self.connections.listeners(),
             connections,

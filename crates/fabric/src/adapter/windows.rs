@@ -5,7 +5,7 @@ use std::task::{Poll, ready};
 use rustc_hash::FxHashMap;
 use softib_device::Result;
 use softib_device::protocol::{CreateWindow, Handle, RegionFlags, Registered, WindowKind};
-use softib_transport::{Access, Binding, Fault, SendOpcode, SendWork};
+use softib_transport::{Access, Binding, SendOpcode, SendWork};
 
 use super::keys::LiveRegion;
 use super::processes::Process;
@@ -42,13 +42,28 @@ pub struct Asker {
 
 impl Regions {
     /// The window of type 2 whose latest key this is.
-    fn invalidatable(&self, asker: Asker, key: u32) -> Option<(Handle, Window)> {
-        let handle = *self.windows.by_slot.get(&(key >> 8))?;
-        let window = self.windows.windows[&handle];
-        (window.kind == WindowKind::OfQueuePair
-            && window.domain == asker.domain
-            && self.keys.key_of(handle) == key)
-            .then_some((handle, window))
+    fn invalidatable(&self, asker: Asker, key: u32) -> Result<(Handle, Window), String> {
+        let found = self
+            .windows
+            .by_slot
+            .get(&(key >> 8))
+            .map(|handle| (*handle, self.windows.windows[handle]));
+        match found {
+            Some((handle, window))
+                if window.kind == WindowKind::OfQueuePair && window.domain == asker.domain =>
+            {
+                match self.keys.key_of(handle) {
+                    latest if latest == key => Ok((handle, window)),
+                    latest => Err(format!(
+                        "the key to invalidate is {key:#x}, and the window's latest is {latest:#x}"
+                    )),
+                }
+            }
+            _ => Err(format!(
+                "the key to invalidate, {key:#x}, is not that of a type 2 window in protection domain {}",
+                asker.domain.0
+            )),
+        }
     }
 
     fn set_bound(&mut self, handle: Handle, bound_by: Option<Handle>, region: Handle) {
@@ -58,40 +73,62 @@ impl Regions {
 
     /// For a message that has arrived. There is nobody to wait for: only its sender reaches the
     /// window, and the engine has that one's path.
-    pub fn invalidate(&mut self, asker: Asker, key: u32) -> Result<(), Fault> {
-        let found = self
-            .invalidatable(asker, key)
-            .filter(|(_, window)| window.bound_by.is_none_or(|by| by == asker.queue_pair));
-        let (handle, _) = found.ok_or(Fault::Denied)?;
+    pub fn invalidate(&mut self, asker: Asker, key: u32) -> Result<(), String> {
+        let (handle, window) = self.invalidatable(asker, key)?;
+        if window.bound_by.is_some_and(|by| by != asker.queue_pair) {
+            return Err(format!("the window with key {key:#x} is bound to another queue pair"));
+        }
         self.keys.close(handle);
         self.set_bound(handle, None, Handle::NONE);
         Ok(())
     }
 
     /// What the window is to lead to, which is nothing if it is being unbound.
-    fn check_binding(&self, asker: Asker, binding: &Binding) -> Option<Option<LiveRegion>> {
-        let (handle, Binding { address, length, .. }) = (Handle(binding.window), *binding);
-        let window =
-            self.windows.windows.get(&handle).filter(|window| window.domain == asker.domain)?;
-        let scope = match window.kind {
-            _ if binding.key >> 8 != self.keys.key_of(handle) >> 8 => return None,
-            WindowKind::OfDomain if length == 0 => return Some(None),
-            WindowKind::OfDomain if !binding.is_zero_based => asker.domain,
-            WindowKind::OfQueuePair if window.bound_by.is_none() && length > 0 => asker.queue_pair,
-            _ => return None,
+    fn check_binding(&self, asker: Asker, binding: &Binding) -> Result<Option<LiveRegion>, String> {
+        let (handle, Binding { address, length, key, .. }) = (Handle(binding.window), *binding);
+        let foreign = |what: &str| {
+            format!("the {what} is not in the queue pair's protection domain, {}", asker.domain.0)
         };
-        let whole = self.keys.get(Handle(binding.region)).filter(|whole| {
-            whole.region.domain == asker.domain && whole.flags.contains(RegionFlags::BINDABLE)
-        })?;
-        let iova = if binding.is_zero_based { 0 } else { address };
-        let mut part = whole.share(
-            address.checked_sub(whole.region.iova)?,
-            length,
-            iova,
-            binding.access - Access::LOCAL_WRITE,
-        )?;
+        let window = self
+            .windows
+            .windows
+            .get(&handle)
+            .filter(|window| window.domain == asker.domain)
+            .ok_or_else(|| foreign("window"))?;
+        let scope = match (window.kind, self.keys.key_of(handle)) {
+            (_, latest) if key >> 8 != latest >> 8 => {
+                return Err(format!(
+                    "the new key {key:#x} may differ from the window's {latest:#x} only in its low byte"
+                ));
+            }
+            (WindowKind::OfDomain, _) if length == 0 => return Ok(None),
+            (WindowKind::OfDomain, _) if binding.is_zero_based => {
+                return Err("a window of type 1 cannot be zero-based".into());
+            }
+            (WindowKind::OfDomain, _) => asker.domain,
+            (_, latest) if window.bound_by.is_some() => {
+                return Err(format!(
+                    "the window is bound already, and its key {latest:#x} must be invalidated first"
+                ));
+            }
+            _ if length == 0 => return Err("a window of type 2 cannot be bound to 0 bytes".into()),
+            _ => asker.queue_pair,
+        };
+        let whole = self
+            .keys
+            .get(Handle(binding.region))
+            .filter(|whole| whole.region.domain == asker.domain)
+            .ok_or_else(|| foreign("region"))?;
+        if !whole.flags.contains(RegionFlags::BINDABLE) {
+            return Err("the region was registered without IBV_ACCESS_MW_BIND".into());
+        }
+        let (iova, region) = (if binding.is_zero_based { 0 } else { address }, whole.region);
+        let part = address.checked_sub(region.iova).and_then(|offset| {
+            whole.share(offset, length, iova, binding.access - Access::LOCAL_WRITE)
+        });
+        let mut part = part.ok_or_else(|| format!("the window is to have {length} bytes at {address:#x} with {}, and the region has {} at {:#x} with {}", binding.access, region.length, region.iova, region.access))?;
         (part.region.domain, part.region.is_window) = (scope, true);
-        Some(Some(part))
+        Ok(Some(part))
     }
 
     pub fn change_window(
@@ -99,7 +136,7 @@ impl Regions {
         asker: Asker,
         work: &SendWork,
         processes: &Table<Process>,
-    ) -> Poll<Result<(), Fault>> {
+    ) -> Poll<Result<(), String>> {
         let binding = work.binding();
         let change = match work.opcode {
             SendOpcode::BindWindow => self
@@ -109,14 +146,14 @@ impl Regions {
                 .invalidatable(asker, work.immediate)
                 .map(|(handle, _)| (handle, work.immediate, None)),
         };
-        let (handle, key, part) = change.ok_or(Fault::Denied)?;
+        let (handle, key, part) = change?;
         ready!(self.keys.withdraw(handle, processes));
         let (bound_by, region) = if part.is_some() {
             (Some(asker.queue_pair), Handle(binding.region))
         } else {
             (None, Handle::NONE)
         };
-        self.keys.publish(handle, key, part).map_err(|_| Fault::Denied)?;
+        self.keys.publish(handle, key, part).map_err(|error| error.to_string())?;
         self.set_bound(handle, bound_by, region);
         Poll::Ready(Ok(()))
     }

@@ -48,7 +48,8 @@ impl Sight {
     fn first_port(&self, subnet: &Subnet) -> Result<PortId> {
         let adapter = *self
             .adapters(subnet)
-            .first()
+            .iter()
+            .find(|&&adapter| !subnet.is_removed(adapter))
             .ok_or(Error::new(Errno::NODEV, "the fabric has no adapter"))?;
         let active =
             subnet.sockets(adapter).find(|&port| subnet[port].state() == PortState::Active);
@@ -102,7 +103,9 @@ pub fn local_port(subnet: &Subnet, sight: &Sight, address: &SocketAddress) -> Re
                 sight.adapters(subnet).iter().flat_map(|&adapter| subnet.sockets(adapter));
             ports.find(|&port| subnet[port].gid_index(address.host).is_some())
         }
-        (_, Some(owner)) => Some(owner).filter(|owner| sight.includes(owner.node)),
+        (_, Some(owner)) => {
+            Some(owner).filter(|owner| sight.includes(owner.node) && !subnet.is_removed(owner.node))
+        }
         (_, None) => is_of_this_machine(address).then(|| sight.first_port(subnet)).transpose()?,
     };
     found.ok_or_else(|| {

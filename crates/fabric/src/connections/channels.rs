@@ -9,7 +9,8 @@ use softib_device::protocol::{CmEvent, CmEventKind, Handle, MoveCmId, PostCmEven
 use softib_device::shared::Counter;
 use softib_device::{Errno, Error, Result};
 
-use super::{Connections, Network, Phase, Sight};
+use super::{Connections, Id, Network, Phase, Sight};
+use crate::subnet::NodeId;
 
 /// For one id, of the events that can come without end: the program's own, and a peer's delays.
 const MAX_WAITING: usize = 1 << 12;
@@ -71,6 +72,16 @@ impl Connections {
             .filter(is_in_use)
             .collect();
         ids.into_iter().for_each(|id| _ = self.destroy_id(network, id));
+    }
+
+    /// Tells the ids on an adapter that it has been removed.
+    pub fn lose_adapter(&mut self, adapter: NodeId) {
+        let is_on_it =
+            |id: &Id| id.listener.is_none() && id.port.is_some_and(|port| port.node == adapter);
+        let ids: Vec<_> =
+            self.ids.iter().filter(|(_, id)| is_on_it(id)).map(|(handle, _)| *handle).collect();
+        ids.into_iter()
+            .for_each(|id| self.post(self.event(id, CmEventKind::DeviceRemoved, 0), Vec::new()));
     }
 
     /// An event of an id as it is now.

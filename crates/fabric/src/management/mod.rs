@@ -93,7 +93,7 @@ pub fn dispatch(subnet: &Subnet, Parcel { from, to, mut mad }: Parcel) -> Option
 /// Whom to answer, unless the port refuses the packet's keys.
 fn sender(
     subnet: &mut Subnet,
-    Arrival { path: Path { to, route }, headers, .. }: &Arrival,
+    Arrival { path: Path { to, route, .. }, headers, .. }: &Arrival,
 ) -> Option<Correspondent> {
     let (mut pkey_index, queue_pairs) = (0, [headers.source, headers.destination]);
     if headers.destination == Qpn::GENERAL {

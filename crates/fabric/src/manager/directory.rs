@@ -30,6 +30,17 @@ pub struct Directory {
 impl Directory {
     /// Keeps the LIDs that the topology records, and gives other ports the lowest that are free.
     pub fn new(subnet: &Subnet) -> Result<Self> {
+        Self::assign(subnet, None)
+    }
+
+    /// Gives every port a LID that no port has in this one.
+    pub fn renumbered(&self, subnet: &Subnet) -> Result<Self> {
+        Self::assign(subnet, Some(self)).map_err(|_| {
+            Error::invalid("the subnet has too few free LIDs to give every port a new one")
+        })
+    }
+
+    fn assign(subnet: &Subnet, former: Option<&Self>) -> Result<Self> {
         let end_ports = subnet.nodes().flat_map(|node| {
             (0..=subnet.plan(node).port_count()).map(move |number| node.port(number))
         });
@@ -39,13 +50,21 @@ impl Directory {
         };
         let entry = |port: PortId| {
             let plan = subnet.plan(port.node).ports[usize::from(port.number)];
-            Entry { port, lid: Lid(plan.lid.unwrap_or(0)), lmc: plan.lmc, home: None }
+            Entry {
+                port,
+                lid: Lid(plan.lid.filter(|_| former.is_none()).unwrap_or(0)),
+                lmc: plan.lmc,
+                home: None,
+            }
         };
         let mut entries: Vec<_> = end_ports.filter(is_addressed).map(entry).collect();
 
         let mut taken = vec![false; Lid::FIRST_MULTICAST.0.into()];
         taken[0] = true;
-        let recorded = entries.iter().filter(|entry| entry.lid.is_unicast());
+        let recorded = former
+            .map_or(&entries, |former| &former.entries)
+            .iter()
+            .filter(|entry| entry.lid.is_unicast());
         recorded.flat_map(Entry::lids).for_each(|lid| taken[usize::from(lid.0)] = true);
         // The widest first, since they need aligned room. Each size goes on from where it got to.
         let mut unplaced: Vec<_> =

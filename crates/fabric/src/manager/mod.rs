@@ -99,6 +99,30 @@ impl Manager {
         Ok(manager)
     }
 
+    /// Fails unless there are enough LIDs for [`Manager::restart`] to give out new ones.
+    pub fn check_renumbering(&self, subnet: &Subnet) -> Result<()> {
+        self.directory.renumbered(subnet).map(drop)
+    }
+
+    /// Starts afresh, knowing nothing of groups, services and subscriptions.
+    pub fn restart(
+        &mut self,
+        subnet: &mut Subnet,
+        agents: &mut Agents,
+        new_lids: bool,
+        now: Instant,
+    ) -> Result<()> {
+        if new_lids {
+            self.directory = self.directory.renumbered(subnet)?;
+        }
+        self.directory.entries.iter_mut().for_each(|entry| entry.home = None);
+        subnet.switches_mut().for_each(|switch| switch.multicast.clear());
+        (self.backbone, self.administrator, self.started) =
+            (Backbone::default(), Administrator::new(subnet), now);
+        self.sweep(subnet, agents, now);
+        Ok(())
+    }
+
     /// Brings everything into line with the links that are up now.
     pub fn sweep(&mut self, subnet: &mut Subnet, agents: &mut Agents, now: Instant) {
         let backbone = Backbone::of(subnet);

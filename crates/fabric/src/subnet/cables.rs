@@ -6,7 +6,7 @@ use softib_wire::mad::Field;
 use softib_wire::mad::sm::port_info::*;
 use softib_wire::mad::sm::second_extended_speeds as second;
 
-use super::{Port, PortId, Subnet};
+use super::{NodeId, Port, PortId, Subnet};
 
 /// Values of [`PHYSICAL_STATE`].
 pub const POLLING: u64 = 2;
@@ -151,13 +151,40 @@ impl Subnet {
                 }
             });
         }
-        let Some(rate) = self[port].agree_with(&self[peer]) else { return };
+        let Some(rate) = self[port].agree_with(&self[peer]).filter(|_| !self.is_cut(port)) else {
+            return;
+        };
         for end in [port, peer] {
             self[end].run_at(rate);
             self.configure(end, |info| {
                 STATE.set(info, PortState::Init as u8);
                 PHYSICAL_STATE.set(info, LINK_UP);
             });
+        }
+    }
+
+    pub fn is_removed(&self, node: NodeId) -> bool {
+        self.removed.contains(&node)
+    }
+
+    /// Whether the port's cable has been pulled, or the node at either end of it removed.
+    pub fn is_cut(&self, port: PortId) -> bool {
+        self.pulled.contains(&port)
+            || [port].into_iter().chain(self[port].peer).any(|end| self.is_removed(end.node))
+    }
+
+    pub fn set_pulled(&mut self, port: PortId, is_pulled: bool) {
+        if self.pulled.contains(&port) != is_pulled {
+            for end in [port].into_iter().chain(self[port].peer) {
+                _ = if is_pulled { self.pulled.insert(end) } else { self.pulled.remove(&end) };
+            }
+            self.retrain(port);
+        }
+    }
+
+    pub fn set_removed(&mut self, node: NodeId, is_removed: bool) {
+        if if is_removed { self.removed.insert(node) } else { self.removed.remove(&node) } {
+            self.sockets(node).for_each(|port| self.retrain(port));
         }
     }
 

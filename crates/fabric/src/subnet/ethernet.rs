@@ -8,7 +8,7 @@ use softib_wire::mad::sm::port_info::*;
 use softib_wire::{Gid, Mtu, Pkey, Route};
 
 use super::cables::{DISABLED, LINK_UP};
-use super::{Load, Loss, Port, PortId, Subnet, Trace};
+use super::{Load, Loss, Obstacle, Port, PortId, Subnet, Trace};
 
 pub const GID_TABLE_LEN: usize = 16;
 
@@ -72,6 +72,7 @@ impl Subnet {
             self.news.courses_changed = true;
             self.announce(port, PortEvent::Gid);
         }
+        let mtu = mtu.filter(|_| !self.is_cut(port));
         self.configure(port, |info| {
             CAPABILITIES.set(info, capability::CONNECTIONS | IP_BASED_GIDS);
             STATE.set(info, if mtu.is_some() { PortState::Active } else { PortState::Down } as u8);
@@ -96,15 +97,21 @@ impl Subnet {
         let carries = |port: PortId| {
             self[port].state() == PortState::Active && payload <= self[port].mtu().bytes() as usize
         };
-        let end =
-            match route.global.filter(|global| carries(from) && global.source != Gid::default()) {
-                None => Err(Loss::Discarded(from)),
-                Some(global) => match self.ethernet_port(global.destination) {
-                    Some(to) if carries(to) => Ok(to),
-                    Some(to) => Err(Loss::Misdelivered(to)),
-                    None => Err(Loss::Outbound(from)),
-                },
-            };
-        Trace { exits: SmallVec::new(), end }
+        let refused = |obstacle| Err(Loss::Discarded(from, obstacle));
+        let end = match route.global.filter(|global| global.source != Gid::default()) {
+            _ if self[from].state() != PortState::Active => {
+                refused(Obstacle::State(self[from].state()))
+            }
+            _ if !carries(from) => {
+                refused(Obstacle::Mtu { payload: payload as u32, mtu: self[from].mtu().bytes() })
+            }
+            None => refused(Obstacle::Address),
+            Some(global) => match self.ethernet_port(global.destination) {
+                Some(to) if carries(to) => Ok(to),
+                Some(to) => Err(Loss::Misdelivered(to)),
+                None => Err(Loss::Outbound(from)),
+            },
+        };
+        Trace::straight(from, end)
     }
 }

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
-use softib_device::protocol::PortState;
+use softib_device::protocol::{Handle, PortState};
 use softib_transport::{Address, Traffic};
 use softib_wire::mad::sm::smp;
 use softib_wire::mad::{Mad, header};
@@ -30,11 +30,28 @@ impl Load {
     }
 }
 
+/// Why a packet could not leave by a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    /// The link is in this state, and not active.
+    State(PortState),
+    Mtu {
+        payload: u32,
+        mtu: u32,
+    },
+    /// The service level is mapped to the lane for management.
+    Lane {
+        service_level: u8,
+    },
+    /// Its route headers lead nowhere.
+    Address,
+}
+
 /// Where a packet was lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {
     /// It could not leave by this port.
-    Discarded(PortId),
+    Discarded(PortId, Obstacle),
     /// It entered a switch here, which has no way on for it.
     Unroutable(PortId),
     /// It reached this port, which has another address.
@@ -45,6 +62,7 @@ pub enum Loss {
 
 #[derive(Clone, Debug)]
 pub struct Trace {
+    pub from: PortId,
     /// The ports by which it left.
     pub exits: SmallVec<[PortId; 6]>,
     /// The port by which it entered the node that it is for.
@@ -56,6 +74,15 @@ pub struct Trace {
 pub struct Path {
     pub to: PortId,
     pub route: Route,
+    /// The queue pair that sent it, if that is one of this fabric's. It may be gone by now.
+    pub sender: Handle,
+}
+
+impl Trace {
+    /// For a packet that passes no switch.
+    pub fn straight(from: PortId, end: Result<PortId, Loss>) -> Self {
+        Self { from, exits: SmallVec::new(), end }
+    }
 }
 
 impl Subnet {
@@ -72,18 +99,20 @@ impl Subnet {
     /// Crosses the link from `exit`, for a packet that came into that node by `entry`.
     fn cross(&self, entry: u8, exit: PortId, load: Load) -> Result<PortId, Loss> {
         let port = &self[exit];
-        let fits = |&peer: &PortId| match load {
-            Load::Management => true,
-            Load::Data { payload, service_level } => {
-                let input = if self.switch(exit.node).is_some() { entry } else { 0 };
-                port.state() == PortState::Active
-                    && self[peer].state() >= PortState::Armed
-                    && payload <= port.mtu().bytes()
-                    && self.lane_map(exit, input) >> (60 - 4 * service_level) & 0xf
-                        != MANAGEMENT_LANE
-            }
-        };
-        port.neighbour().filter(fits).ok_or(Loss::Discarded(exit))
+        let refused = |obstacle| Err(Loss::Discarded(exit, obstacle));
+        let Some(peer) = port.neighbour() else { return refused(Obstacle::State(PortState::Down)) };
+        let Load::Data { payload, service_level } = load else { return Ok(peer) };
+        let (input, mtu) =
+            (if self.switch(exit.node).is_some() { entry } else { 0 }, port.mtu().bytes());
+        if port.state() != PortState::Active || self[peer].state() < PortState::Armed {
+            refused(Obstacle::State(port.state().min(self[peer].state())))
+        } else if payload > mtu {
+            refused(Obstacle::Mtu { payload, mtu })
+        } else if self.lane_map(exit, input) >> (60 - 4 * service_level) & 0xf == MANAGEMENT_LANE {
+            refused(Obstacle::Lane { service_level })
+        } else {
+            Ok(peer)
+        }
     }
 
     fn follow_tables(
@@ -95,7 +124,11 @@ impl Subnet {
     ) -> Result<PortId, Loss> {
         if self[self.end_port(from)].owns(lid) {
             let may_send = load == Load::Management || self[from].state() == PortState::Active;
-            return if may_send { Ok(from) } else { Err(Loss::Discarded(from)) };
+            return if may_send {
+                Ok(from)
+            } else {
+                Err(Loss::Discarded(from, Obstacle::State(self[from].state())))
+            };
         }
         let mut at = from;
         for hop in 0..MAX_HOPS {
@@ -116,7 +149,7 @@ impl Subnet {
 
     pub fn trace(&self, from: PortId, lid: Lid, load: Load) -> Trace {
         let mut exits = SmallVec::new();
-        Trace { end: self.follow_tables(from, lid, load, &mut exits), exits }
+        Trace { from, end: self.follow_tables(from, lid, load, &mut exits), exits }
     }
 
     /// The arrival of a packet that took this way, unless its global header names another port.
@@ -126,6 +159,7 @@ impl Subnet {
             route.global.map_or(Some(0), |global| self[to].gid_index(global.destination))?;
         Some(Path {
             to,
+            sender: Handle::NONE,
             route: Route {
                 path_bits: (route.destination.0 & self[to].path_mask()) as u8,
                 gid_index,
@@ -147,7 +181,7 @@ impl Subnet {
         let (mut exits, load) = (SmallVec::new(), Load::Management);
         let mut travel = || {
             if hops >= MAX_HOPS {
-                return Err(Loss::Discarded(from));
+                return Err(Loss::Discarded(from, Obstacle::Address));
             }
             let mut at = from;
             if ends[0] != Lid::PERMISSIVE && lid != Lid::PERMISSIVE {
@@ -176,33 +210,34 @@ impl Subnet {
                 last => self.follow_tables(self.end_port(at), last, load, &mut exits),
             }
         };
-        Trace { end: travel(), exits }
+        Trace { from, end: travel(), exits }
     }
 
-    /// Copies a multicast packet by the switches' tables, counts it, and returns the end ports that
-    /// it reaches. The sender's own is among them.
+    /// Copies a multicast packet by the switches' tables, counts it, and returns its way to each
+    /// end port that it reaches. The sender's own is among them.
     pub fn flood(
         &mut self,
         from: PortId,
         route: &Route,
         load: Load,
         traffic: Traffic,
-    ) -> Vec<PortId> {
+    ) -> Vec<Trace> {
         if self[from].state() != PortState::Active {
             self[from].counters.discards += 1;
             return Vec::new();
         }
         // Tables with a loop in them would otherwise keep it going for ever.
-        let (mut reached, mut used) = (vec![from], FxHashSet::default());
-        let mut pending = vec![(0, from)];
-        while let Some((entry, exit)) = pending.pop() {
+        let (mut reached, mut used) = (vec![Trace::straight(from, Ok(from))], FxHashSet::default());
+        let mut pending = vec![(0, from, SmallVec::new())];
+        while let Some((entry, exit, mut exits)) = pending.pop() {
             let Ok(at) = self.cross(entry, exit, load) else {
                 self[exit].counters.discards += 1;
                 continue;
             };
             self.count_crossing(exit, route, traffic);
+            exits.push(exit);
             let Some(switch) = self.switch(at.node) else {
-                reached.push(at);
+                reached.push(Trace { from, exits, end: Ok(at) });
                 continue;
             };
             let onward =
@@ -210,7 +245,7 @@ impl Subnet {
             let onward = onward.filter(|&exit| {
                 exit != at && exit.number > 0 && self.has_port(exit) && used.insert(exit)
             });
-            pending.extend(onward.map(|exit| (at.number, exit)));
+            pending.extend(onward.map(|exit| (at.number, exit, exits.clone())));
         }
         reached
     }
@@ -236,7 +271,7 @@ impl Subnet {
     pub fn count(&mut self, trace: &Trace, route: &Route, traffic: Traffic) {
         trace.exits.iter().for_each(|&exit| self.count_crossing(exit, route, traffic));
         match trace.end {
-            Err(Loss::Discarded(port)) => self[port].counters.discards += 1,
+            Err(Loss::Discarded(port, _)) => self[port].counters.discards += 1,
             Err(Loss::Outbound(port)) => self.count_crossing(port, route, traffic),
             Err(Loss::Unroutable(port)) => self[port].counters.relay_errors += 1,
             Err(Loss::Misdelivered(_)) | Ok(_) => {}

@@ -11,9 +11,10 @@ mod switch;
 
 use std::ops::{Index, IndexMut};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use softib_device::protocol::{DeviceInfo, Name};
 use softib_device::{Errno, Error, Result};
+use softib_topology::text::without_controls;
 use softib_topology::{NodeKind, PortRef, Topology, VENDOR_ID};
 use softib_wire::mad::sm::Block;
 use softib_wire::{Guid, Pkey};
@@ -21,7 +22,7 @@ use softib_wire::{Guid, Pkey};
 pub use self::cables::{DISABLED, GENERATIONS, POLLING, Rate};
 pub use self::changes::{News, Notice, notice};
 pub use self::ethernet::{Attachment, GID_TABLE_LEN};
-pub use self::forwarding::{Load, Loss, Path, Trace};
+pub use self::forwarding::{Load, Loss, Obstacle, Path, Trace};
 pub use self::port::{PKEY_TABLE_LEN, PORT_MTU, Port};
 pub use self::switch::{MULTICAST_CAPACITY, NO_PORT, Switch};
 
@@ -65,6 +66,9 @@ pub struct Subnet {
     lane_maps: FxHashMap<(PortId, u8), u64>,
     /// By port and block, likewise. They are kept and have no effect, since no packet ever queues.
     pub arbitration: FxHashMap<(PortId, u8), Block>,
+    /// What faults have taken out: both ends of cables, and nodes.
+    pulled: FxHashSet<PortId>,
+    removed: FxHashSet<NodeId>,
     pub news: News,
 }
 
@@ -85,6 +89,8 @@ impl Subnet {
             adapters_by_guid: adapters().map(|(id, node)| (Guid(node.guid), id)).collect(),
             lane_maps: FxHashMap::default(),
             arbitration: FxHashMap::default(),
+            pulled: FxHashSet::default(),
+            removed: FxHashSet::default(),
             news: News::default(),
             topology,
         };
@@ -99,6 +105,11 @@ impl Subnet {
     /// What the topology says of a node.
     pub fn plan(&self, node: NodeId) -> &softib_topology::Node {
         &self.topology.nodes[node.index()]
+    }
+
+    /// As users name it, and fit for a terminal.
+    pub fn name_of(&self, port: PortId) -> String {
+        format!("{}:{}", without_controls(&self.plan(port.node).name), port.number)
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> + use<> {
@@ -136,7 +147,11 @@ impl Subnet {
     pub fn require_port(&self, id: PortId) -> Result<&Port> {
         match self.has_port(id) {
             true => Ok(&self[id]),
-            false => Err(Error::invalid(format!("there is no port {}", id.number))),
+            false => Err(Error::invalid(format!(
+                "there is no port {}; use one from 1 to {}",
+                id.number,
+                self.plan(id.node).port_count()
+            ))),
         }
     }
 
@@ -158,7 +173,8 @@ impl Subnet {
     }
 
     pub fn find_adapter(&self, guid: Guid) -> Result<NodeId> {
-        let found = self.adapters_by_guid.get(&guid).copied();
+        let found =
+            self.adapters_by_guid.get(&guid).copied().filter(|&node| !self.is_removed(node));
         found.ok_or_else(|| Error::new(Errno::NODEV, format!("no adapter has GUID {guid}")))
     }
 

@@ -41,6 +41,11 @@ impl Line {
         self.tell(command, &[])
     }
 
+    /// Call first in a verb. It fails if a fault wants the verb to.
+    fn admit(&self, verb: Verb) -> Result<()> {
+        self.origin.admit(verb, Handle::NONE)
+    }
+
     /// It is no failure if the thing has gone already.
     fn destroy<C: Command<Reply: Default>>(&self, command: &C) -> Result<C::Reply> {
         self.call(command).or_else(|error| {
@@ -113,6 +118,7 @@ impl CmChannel for SoftCmChannel {
         service: Service,
         detailed: bool,
     ) -> Result<Arc<dyn CmId>> {
+        self.line.admit(Verb::CreateId)?;
         Ok(self.line.id(self.line.call(&CreateCmId {
             channel: self.channel,
             space,
@@ -150,18 +156,22 @@ impl CmId for SoftCmId {
     }
 
     fn bind(&self, address: SocketAddress) -> Result<Ends> {
+        self.line.admit(Verb::Bind)?;
         self.line.call(&Bind { address, id: self.id, padding: 0 })
     }
 
     fn listen(&self, backlog: u32, pattern: Pattern, lid: Lid) -> Result<Ends> {
+        self.line.admit(Verb::Listen)?;
         self.line.call(&Listen { id: self.id, backlog, pattern, lid, padding: 0 })
     }
 
     fn resolve_address(&self, source: SocketAddress, destination: SocketAddress) -> Result<()> {
+        self.line.admit(Verb::ResolveAddress)?;
         self.line.call(&ResolveAddress { source, destination, id: self.id, padding: 0 })
     }
 
     fn resolve_route(&self, timeout_ms: u32) -> Result<()> {
+        self.line.admit(Verb::ResolveRoute)?;
         self.line.call(&ResolveRoute { id: self.id, timeout_ms })
     }
 
@@ -186,10 +196,12 @@ impl CmId for SoftCmId {
         peer_to_peer: bool,
         data: &[u8],
     ) -> Result<()> {
+        self.line.admit(Verb::Connect)?;
         self.line.tell(&Connect { id: self.id, terms, patience, peer_to_peer, padding: 0 }, data)
     }
 
     fn accept(&self, terms: Terms, data: &[u8]) -> Result<()> {
+        self.line.admit(Verb::Accept)?;
         self.line.tell(&Accept { id: self.id, terms }, data)
     }
 
@@ -198,6 +210,7 @@ impl CmId for SoftCmId {
     }
 
     fn reject(&self, reason: u16, details: &[u8], data: &[u8]) -> Result<()> {
+        self.line.admit(Verb::Reject)?;
         self.line.tell(
             &Reject { id: self.id, reason, details_len: length_of(details), padding: 0 },
             &[details, data].concat(),
@@ -221,6 +234,7 @@ impl CmId for SoftCmId {
     }
 
     fn disconnect(&self, data: &[u8]) -> Result<()> {
+        self.line.admit(Verb::Disconnect)?;
         self.line.tell(&Disconnect { id: self.id }, data)
     }
 
@@ -241,6 +255,7 @@ impl CmId for SoftCmId {
     }
 
     fn join(&self, group: SocketAddress, send_only: bool, argument: u64) -> Result<()> {
+        self.line.admit(Verb::Join)?;
         self.line.call(&Join { group, argument, id: self.id, send_only, padding: [0; _] })
     }
 

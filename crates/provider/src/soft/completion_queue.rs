@@ -7,11 +7,14 @@ use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 use softib_device::memory::copy_in_order;
-use softib_device::protocol::{CreateCompletionQueue, Handle, Moderate, ResizeCompletionQueue};
+use softib_device::protocol::{
+    CreateCompletionQueue, Handle, Moderate, ResizeCompletionQueue, Verb,
+};
 use softib_device::shared::{self, CompletionReader, Entry, Polled, Posted, SegmentList};
 use softib_transport::{Access, Completion, CompletionFlags, CompletionKind, Status, pieces};
 use softib_wire::Qpn;
 
+use super::audit::Room;
 use super::channel::SoftChannel;
 use super::context::{Child, Holding, SoftContext};
 use super::links::Outlet;
@@ -43,7 +46,7 @@ pub(super) struct SoftCompletionQueue {
     context: Arc<SoftContext>,
     holding: Arc<Holding>,
     pub handle: Handle,
-    capacity: AtomicU32,
+    pub room: Arc<Room>,
     /// The one that new queue pairs get.
     lane: AtomicU32,
     shared: shared::CompletionQueue,
@@ -87,7 +90,11 @@ impl SoftCompletionQueue {
             context,
             holding,
             handle: created.handle,
-            capacity: created.capacity.into(),
+            room: Arc::new(Room {
+                handle: created.handle,
+                capacity: created.capacity.into(),
+                owed: 0.into(),
+            }),
             lane: shared::CompletionQueue::OWNER_LANE.into(),
             shared,
             channel,
@@ -151,6 +158,7 @@ impl SoftCompletionQueue {
 
     #[inline(always)]
     fn poll_with(&self, most: usize, mut sink: impl FnMut(&Polled)) -> Result<usize> {
+        self.holding.session.admit(Verb::Poll, self.handle)?;
         self.stalled.retry();
         let (mut guard, mut count) = (lock(&self.poller), 0);
         let Poller {
@@ -187,6 +195,9 @@ impl SoftCompletionQueue {
                     .and_modify(|kept| kept.push(*latest));
                 continue;
             };
+            if let Some(audit) = &queues.audit {
+                audit.polled(queues, &latest.entry);
+            }
             if latest.entry.completion.kind.is_receive() {
                 if latest.entry.carried.length > 0 && scatter(queues, reach, latest).is_none() {
                     latest.entry.completion.status = Status::LocalProtection;
@@ -279,7 +290,7 @@ impl CompletionQueue for SoftCompletionQueue {
     }
 
     fn capacity(&self) -> u32 {
-        self.capacity.load(Relaxed)
+        self.room.capacity.load(Relaxed)
     }
 
     fn poll(&self, most: usize, sink: &mut dyn FnMut(&Completion)) -> Result<usize> {
@@ -304,6 +315,7 @@ impl CompletionQueue for SoftCompletionQueue {
     }
 
     fn resize(&self, entries: u32) -> Result<()> {
+        self.context.admit(Verb::ResizeCompletionQueue)?;
         // With polls held off, two threads' resizes take effect here in the daemon's order.
         let poller = lock(&self.poller);
         let resized = self.context.call(&ResizeCompletionQueue {
@@ -311,7 +323,7 @@ impl CompletionQueue for SoftCompletionQueue {
             entries,
             set_aside: poller.spilled.len() as u32,
         })?;
-        self.capacity.store(resized.capacity, Relaxed);
+        self.room.capacity.store(resized.capacity, Relaxed);
         self.lane.store(resized.lane, Relaxed);
         Ok(())
     }
@@ -333,6 +345,7 @@ impl CompletionQueue for SoftCompletionQueue {
     }
 
     fn destroy(&self) -> Result<Reported> {
+        self.context.admit(Verb::DestroyCompletionQueue)?;
         let destroy = || {
             let mut poller = lock(&self.poller);
             self.context.destroy(self.handle).map(|_| poller.is_destroyed = true)

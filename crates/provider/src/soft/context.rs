@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use softib_device::limits;
 use softib_device::protocol::{
     CloseContext, Command, CreateDomain, Describe, Destroy, Handle, Message, OpenContext,
-    VendorCall,
+    VendorCall, Verb,
 };
 use softib_device::shared::{self, Counter, EventMask};
 
@@ -133,10 +133,19 @@ impl SoftContext {
         self.holding()?.session.connection.call(command)
     }
 
+    /// Call first in a verb. It fails if a fault wants the verb to.
+    pub fn admit(&self, verb: Verb) -> Result<()> {
+        self.holding().map_or(Ok(()), |holding| holding.session.admit_on(verb, self.info.guid))
+    }
+
     /// The daemon cannot make this check: another fabric's handle may well be a good one here too.
     pub fn own<T: Child>(&self, object: Arc<dyn Any + Send + Sync>) -> Result<Arc<T>> {
         let own = object.downcast::<T>().ok().filter(|object| std::ptr::eq(object.context(), self));
-        own.ok_or_else(|| Error::invalid("the object belongs to another context"))
+        own.ok_or_else(|| {
+            Error::invalid(
+                "the object belongs to another context; create both from one ibv_open_device",
+            )
+        })
     }
 
     /// Returns the tickets of the receives that went with the object. It is no failure if the
@@ -218,11 +227,13 @@ impl Context for SoftContext {
     }
 
     fn create_domain(self: Arc<Self>) -> Result<Arc<dyn Domain>> {
+        self.admit(Verb::CreateDomain)?;
         let handle = self.call(&CreateDomain { context: self.token })?;
         Ok(Arc::new(SoftDomain::new(self, handle)))
     }
 
     fn create_channel(self: Arc<Self>) -> Result<Arc<dyn Channel>> {
+        self.admit(Verb::CreateChannel)?;
         Ok(Arc::new(SoftChannel::create(self)?))
     }
 
@@ -232,6 +243,7 @@ impl Context for SoftContext {
         channel: Option<Arc<dyn Channel>>,
         token: u64,
     ) -> Result<Arc<dyn CompletionQueue>> {
+        self.admit(Verb::CreateCompletionQueue)?;
         let channel = channel.map(|channel| self.own(channel)).transpose()?;
         Ok(Arc::new(SoftCompletionQueue::create(self, entries, channel, token)?))
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::mm::Advice;
 use softib_device::limits;
 use softib_device::protocol::{
-    Command, CreateWindow, Describe, Handle, Message, Register, Registered, Revoke,
+    Command, CreateWindow, Describe, Handle, Message, Register, Registered, Revoke, Verb,
 };
 use softib_transport::{Access, Address, Segment};
 
@@ -78,7 +78,7 @@ fn populate(address: u64, length: u64, access: Access) -> Result<()> {
     let (start, len) = ((address - skew) as *mut _, (length + skew) as usize);
     // SAFETY: this advice changes no contents, and the kernel checks the range.
     rustix::io::retry_on_intr(|| unsafe { rustix::mm::madvise(start, len, advice) }).map_err(|_| {
-        Error::new(Errno::FAULT, format!("the {length} bytes at {address:#x} are not all {right}"))
+        Error::new(Errno::FAULT, format!("the {length} bytes at {address:#x} are not all {right}; register only memory that is mapped, and writable if the access has IBV_ACCESS_LOCAL_WRITE"))
     })
 }
 
@@ -88,6 +88,7 @@ impl Domain for SoftDomain {
     }
 
     unsafe fn register(&self, registration: Registration<'_>) -> Result<Box<dyn Region>> {
+        self.context.admit(Verb::Register)?;
         self.register_as(Handle::NONE, registration)
     }
 
@@ -96,6 +97,7 @@ impl Domain for SoftDomain {
         region: &dyn Region,
         registration: Registration<'_>,
     ) -> Result<Box<dyn Region>> {
+        self.context.admit(Verb::Reregister)?;
         self.register_as(Handle(region.handle()), registration)
     }
 
@@ -135,7 +137,7 @@ impl Domain for SoftDomain {
                 {
                     refusal(Errno::PERM, "does not allow this")
                 }
-                Some((region, _)) => match region.locate(self.handle, range, needs) {
+                Some((region, _)) => match region.locate(self.handle, range, needs).ok() {
                     None => refusal(Errno::FAULT, "does not cover the range"),
                     Some(_) if how == Prefetch::Present || range.length == 0 => Ok(()),
                     Some(address) => populate(address, range.length.into(), needs),
@@ -146,6 +148,7 @@ impl Domain for SoftDomain {
     }
 
     fn create_window(&self, kind: WindowKind) -> Result<Box<dyn Window>> {
+        self.context.admit(Verb::CreateWindow)?;
         let Registered { handle, key } =
             self.context.call(&CreateWindow { domain: self.handle, kind })?;
         Ok(Box::new(Keyed { context: self.context.clone(), handle, key }))
@@ -158,18 +161,25 @@ impl Domain for SoftDomain {
         completions: Arc<dyn CompletionQueue>,
         token: u64,
     ) -> Result<Arc<dyn SharedReceiveQueue>> {
+        self.context.admit(Verb::CreateSharedReceiveQueue)?;
         let xrc =
             (self.context.own::<SoftXrcDomain>(xrc_domain)?.handle, self.context.own(completions)?);
         Ok(Arc::new(SoftSharedReceiveQueue::create(self, size, Some(xrc), token)?))
     }
 
     fn create_address_handle(self: Arc<Self>, address: &Address) -> Result<Box<dyn AddressHandle>> {
+        self.context.admit(Verb::CreateAddressHandle)?;
         let info = self.context.info();
         if !(1..=info.ports).contains(&address.port) {
-            return Err(Error::invalid(format!("there is no port {}", address.port)));
+            return Err(Error::invalid(format!(
+                "there is no port {}; set port_num to one from 1 to {}",
+                address.port, info.ports
+            )));
         }
         if info.is_ethernet && !address.global {
-            return Err(Error::invalid("an address on RoCE needs a global route"));
+            return Err(Error::invalid(
+                "an address on RoCE needs a global route; set is_global, grh.dgid and grh.sgid_index",
+            ));
         }
         if address.global && u16::from(address.source_gid_index) >= info.gid_table_len {
             return Err(Error::invalid(format!(
@@ -191,16 +201,22 @@ impl Domain for SoftDomain {
         size: QueueSize,
         token: u64,
     ) -> Result<Arc<dyn SharedReceiveQueue>> {
+        self.context.admit(Verb::CreateSharedReceiveQueue)?;
         Ok(Arc::new(SoftSharedReceiveQueue::create(self, size, None, token)?))
     }
 
     fn create_queue_pair(&self, setup: QueuePairSetup) -> Result<Arc<dyn QueuePair>> {
+        self.context.admit(Verb::CreateQueuePair)?;
         Ok(Arc::new(SoftQueuePair::create(self, setup)?))
     }
 
     fn destroy(&self) -> Result<()> {
+        self.context.admit(Verb::DestroyDomain)?;
         if self.address_handles.load(Relaxed) > 0 {
-            return Err(Error::new(Errno::BUSY, "the protection domain still has address handles"));
+            return Err(Error::new(
+                Errno::BUSY,
+                "the protection domain still has address handles; destroy those first",
+            ));
         }
         self.context.destroy(self.handle).map(drop)
     }
@@ -223,7 +239,8 @@ impl Window for Keyed {
     }
 
     fn destroy(&self) -> Result<()> {
-        Region::destroy(self)
+        self.context.admit(Verb::DestroyWindow)?;
+        self.context.destroy(self.handle).map(drop)
     }
 }
 
@@ -248,6 +265,7 @@ impl Region for Keyed {
     }
 
     fn destroy(&self) -> Result<()> {
+        self.context.admit(Verb::Deregister)?;
         self.context.destroy(self.handle).map(drop)
     }
 }

@@ -1,5 +1,6 @@
 //! The provider for softib's own adapters.
 
+mod audit;
 mod channel;
 mod cm;
 mod completion_queue;
@@ -26,7 +27,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 pub use connection::Connection;
-use softib_device::protocol::{Command, Handle, ListDevices};
+use softib_device::protocol::{Command, Farewell, Handle, ListDevices, NoteUnmapped, Verb};
 use softib_wire::Guid;
 
 use self::context::SoftContext;
@@ -88,6 +89,29 @@ impl Soft {
         self.0.folder.join(softib_device::folder::FILES_NAME)
     }
 
+    /// This process's, if it has one and gets explanations.
+    fn explained_session(&self) -> Option<Arc<Session>> {
+        self.0
+            .session
+            .peek()?
+            .try_lock()
+            .ok()?
+            .clone()
+            .filter(|session| session.audited_memory.is_some())
+    }
+
+    /// For memory that may be registered.
+    pub fn note_unmapped(&self, address: u64, length: u64) {
+        self.explained_session()
+            .map(|session| session.connection.call(&NoteUnmapped { address, length }));
+    }
+
+    /// Has the last explanations given before the process ends, and not just after.
+    pub fn take_leave(&self) {
+        crate::explain::finish();
+        self.explained_session().map(|session| session.connection.call(&Farewell {}));
+    }
+
     fn call<C: Command>(&self, command: &C) -> Result<C::Reply> {
         self.session()?.connection.call(command)
     }
@@ -106,6 +130,7 @@ impl Soft {
 impl Provider for Soft {
     fn devices(&self) -> Result<Vec<DeviceInfo>> {
         let (session, mut devices) = (self.session()?, Vec::new());
+        session.admit(Verb::ListDevices, Handle::NONE)?;
         loop {
             let (_, reply) =
                 session.connection.exchange(&ListDevices { first: devices.len() as u32 })?;
@@ -117,6 +142,7 @@ impl Provider for Soft {
     }
 
     fn open(&self, device: &DeviceInfo) -> Result<Arc<dyn Context>> {
+        self.session()?.admit_on(Verb::OpenDevice, device.guid)?;
         Ok(SoftContext::open(self.clone(), *device, Handle::NONE)?)
     }
 
@@ -126,6 +152,7 @@ impl Provider for Soft {
     }
 
     fn create_cm_channel(&self) -> Result<Arc<dyn CmChannel>> {
+        self.session()?.admit(Verb::CreateCmChannel, Handle::NONE)?;
         Ok(Arc::new(cm::SoftCmChannel::create(self)?))
     }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use softib_device::protocol::{
     self, CancelMad, Command, Handle, MAX_MESSAGE_LEN, MadMessage, Message, ModifyPort,
-    OpenMadPort, QueryGids, QueryPkeys, QueryPort, RegisterAgent, UnregisterAgent,
+    OpenMadPort, QueryGids, QueryPkeys, QueryPort, RegisterAgent, UnregisterAgent, Verb,
 };
 use softib_wire::mad::MAD_LEN;
 use softib_wire::{Gid, Guid, Pkey};
@@ -33,6 +33,7 @@ impl SoftPort {
 
 impl Port for SoftPort {
     fn info(&self) -> Result<PortInfo> {
+        self.session.admit_on(Verb::QueryPort, self.port.device)?;
         self.session.connection.call(&self.port)
     }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use arrayvec::ArrayVec;
 use softib_device::limits::MAX_INLINE;
-use softib_device::protocol::{Handle, ModifyQueuePair};
+use softib_device::protocol::{Handle, ModifyQueuePair, Verb};
 use softib_device::shared::{Body, Need, Posted, SendQueue};
 use softib_transport::{
     Atomic, AttributeMask, Attributes, Segment, SendFlags, SendOpcode, SendWork, State,
@@ -14,6 +14,7 @@ use softib_transport::{
 };
 use softib_wire::{Qpn, Service};
 
+use super::audit::Audit;
 use super::direct::Halt;
 use super::links::{Links, Outlet};
 use super::receives::Receives;
@@ -36,6 +37,7 @@ pub(super) struct WorkQueues {
     pub shares_receives: bool,
     pub receive_completions: Handle,
     pub stall_lists: [Arc<Stalled>; 2],
+    pub audit: Option<Box<Audit>>,
     pub progress: Progress,
 }
 
@@ -80,27 +82,47 @@ impl Stalled {
 }
 
 impl WorkQueues {
+    #[cold]
+    #[inline(never)]
+    fn refusal(&self, errno: Errno, reason: std::fmt::Arguments<'_>) -> Error {
+        Error::new(errno, format!("QP {:#x} {reason}", self.number.get()))
+    }
+
+    /// Programs post until this comes, so it allocates only if someone is to read it.
+    #[cold]
+    fn full(&self) -> Error {
+        let depth = self.capacity.send.depth;
+        match self.audit {
+   None => Error::new(Errno::NOMEM, "the send queue is full"),
+   Some(_) => self.refusal(Errno::NOMEM, format_args!("has max_send_wr {depth}, and its send queue is full: a slot is free only once a completion at or after it has been polled; poll, and set IBV_SEND_SIGNALED on at least one request in {depth}")),
+  }
+    }
+
     #[inline]
     fn check(&self, Posting { work, segments }: &Posting<'_>) -> Result<()> {
-        if !work.opcode.is_offered_by(self.service) {
-            return Err(Error::invalid("the queue pair's type does not have this operation"));
-        }
-        if segments.len() > self.capacity.send.segments as usize && !is_inline(work) {
-            return Err(Error::new(
-                Errno::NOMEM,
-                "the request has more segments than its queue allows",
+        let (service, most) = (self.service, self.capacity.send.segments);
+        if !work.opcode.is_offered_by(service) {
+            return Err(self.refusal(
+                Errno::INVAL,
+                format_args!(
+                    "is of type {}, which has no {:?}; use an RC queue pair",
+                    format!("{service:?}").to_uppercase(),
+                    work.opcode
+                ),
             ));
         }
-        let room = || {
-            if work.opcode == SendOpcode::AtomicWrite { Atomic::LEN } else { self.capacity.inline }
-        };
-        if is_inline(work) && total_length(segments) > room().into() {
-            return Err(Error::new(
-                Errno::NOMEM,
-                "the request has more inline data than its queue allows",
-            ));
+        if !is_inline(work) {
+            return match segments.len() {
+      count if count <= most as usize => Ok(()),
+      count => Err(self.refusal(Errno::NOMEM, format_args!("has max_send_sge {most}, and the request has {count} segments; ask for more when creating it"))),
+    };
         }
-        Ok(())
+        let room =
+            if work.opcode == SendOpcode::AtomicWrite { Atomic::LEN } else { self.capacity.inline };
+        match total_length(segments) {
+    length if length <= room.into() => Ok(()),
+    length => Err(self.refusal(Errno::NOMEM, format_args!("has max_inline_data {room}, and the request has {length} bytes inline; ask for more when creating it, or clear IBV_SEND_INLINE"))),
+  }
     }
 
     /// # Safety
@@ -108,17 +130,24 @@ impl WorkQueues {
     /// The segments of an inline request must be readable.
     #[inline]
     pub unsafe fn post_sends(self: &Arc<Self>, requests: &[Posting<'_>]) -> Result<()> {
+        self.session.admit(Verb::PostSend, self.handle)?;
         let poster = &mut *lock(&self.progress.poster);
         requests.iter().take(1).for_each(|first| poster.links.prepare(first));
         if poster.closing {
             return Err(Error::closed("queue pair"));
         }
         if !self.sends.state().accepts_sends() {
-            return Err(Error::invalid("the queue pair is not ready to send"));
+            return Err(self.refusal(
+                Errno::INVAL,
+                format_args!(
+                    "is in {}, and not ready to send; take it to RTS first",
+                    self.sends.state()
+                ),
+            ));
         }
         let used = poster.next_ticket.wrapping_sub(self.progress.retired.load(Acquire));
         if used as usize + requests.len() > self.capacity.send.depth as usize {
-            return Err(Error::new(Errno::NOMEM, "the send queue is full"));
+            return Err(self.full());
         }
         requests.iter().try_for_each(|request| self.check(request))?;
 
@@ -138,6 +167,9 @@ impl WorkQueues {
             };
             let ticket = poster.next_ticket;
             poster.next_ticket = ticket.wrapping_add(1);
+            if let Some(audit) = &self.audit {
+                audit.posting(self, ticket, work, body);
+            }
             let outcome = match self.sends.taken() == ticket {
                 true => self.attempt(&mut poster.links, ticket, work, body, SendQueue::bypass),
                 false => Ok(()),
@@ -258,15 +290,26 @@ impl WorkQueues {
 
     #[inline]
     pub fn post_receive(&self, id: u64, segments: &[Segment]) -> Result<()> {
+        self.session.admit(Verb::PostReceive, self.handle)?;
         if self.shares_receives || self.service == Service::Xrc {
-            return Err(Error::invalid("the queue pair takes its receives from a shared queue"));
+            return Err(self.refusal(
+                Errno::INVAL,
+                format_args!(
+                    "takes its receives from a shared queue; post them with ibv_post_srq_recv"
+                ),
+            ));
         }
         if self.sends.state() == State::Reset {
             // A ring that has been freed reads as that state too.
             self.receives.check_open()?;
-            return Err(Error::invalid("the queue pair is in the Reset state"));
+            return Err(
+                self.refusal(Errno::INVAL, format_args!("is in RESET; take it to INIT first"))
+            );
         }
         self.receives.post(id, segments)?;
+        if let Some(audit) = &self.audit {
+            audit.posted_receive(self);
+        }
         // Either the daemon's flush sees the receive, or this sees the state.
         fence(SeqCst);
         if self.sends.state() == State::Error {
@@ -291,6 +334,7 @@ impl WorkQueues {
     pub fn forget_sends(&self) {
         let mut poster = lock(&self.progress.poster);
         poster.links = Links::default();
+        self.audit.iter().for_each(|audit| audit.clear());
         self.progress.retired.store(poster.next_ticket, Release);
     }
 

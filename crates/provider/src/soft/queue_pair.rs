@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use softib_device::protocol::{
-    AttachMulticast, Command, CreateQueuePair, Handle, ModifyQueuePair, QueryQueuePair,
+    AttachMulticast, Command, CreateQueuePair, Handle, ModifyQueuePair, QueryQueuePair, Verb,
 };
 use softib_device::shared::SendQueue;
 use softib_transport::{AttributeMask, Attributes, Segment, State};
 use softib_wire::{Gid, Lid, Qpn};
 
+use super::audit::Audit;
 use super::completion_queue::SoftCompletionQueue;
 use super::context::{Holding, SoftContext};
 use super::domain::SoftDomain;
@@ -88,6 +89,12 @@ impl SoftQueuePair {
                     send_completions.stalled.clone(),
                     receive_completions.stalled.clone(),
                 ],
+                audit: session.audited_memory.clone().map(|memory| {
+                    Audit::new(
+                        memory,
+                        [send_completions.room.clone(), receive_completions.room.clone()],
+                    )
+                }),
                 progress: Default::default(),
             }))
         };
@@ -144,6 +151,7 @@ impl QueuePair for SoftQueuePair {
     }
 
     fn modify(&self, attributes: &Attributes, mask: AttributeMask) -> Result<()> {
+        self.context.admit(Verb::ModifyQueuePair)?;
         let request =
             ModifyQueuePair { queue_pair: self.queues.handle, mask, attributes: *attributes };
         let change = || {
@@ -162,10 +170,12 @@ impl QueuePair for SoftQueuePair {
     }
 
     fn query(&self) -> Result<Attributes> {
+        self.context.admit(Verb::QueryQueuePair)?;
         self.context.call(&QueryQueuePair { queue_pair: self.queues.handle })
     }
 
     fn set_attached(&self, gid: Gid, lid: Lid, attach: bool) -> Result<()> {
+        self.context.admit(if attach { Verb::Attach } else { Verb::Detach })?;
         self.context.call(&AttachMulticast {
             gid,
             queue_pair: self.queues.handle,
@@ -185,6 +195,7 @@ impl QueuePair for SoftQueuePair {
     }
 
     fn destroy(&self) -> Result<Reported> {
+        self.context.admit(Verb::DestroyQueuePair)?;
         self.clear(true, || self.context.destroy(self.queues.handle))?;
         let async_events = self.holding.events.forget(self.queues.handle, &self.holding.session);
         Ok(Reported { async_events, completion_events: 0 })

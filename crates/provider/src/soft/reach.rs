@@ -41,7 +41,7 @@ impl Owner<'_> {
             .keys
             .find(range.key)
             .filter(|(region, _)| region.process == self.process)?;
-        Some((region, region.locate(region.scope(domain, self.queue_pair), range, needs)?))
+        Some((region, region.locate(region.scope(domain, self.queue_pair), range, needs).ok()?))
     }
 }
 

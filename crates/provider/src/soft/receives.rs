@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use softib_device::limits;
-use softib_device::protocol::{CreateSharedReceiveQueue, Handle, PrepareReceives, SwitchReceives};
+use softib_device::protocol::{
+    CreateSharedReceiveQueue, Handle, PrepareReceives, SwitchReceives, Verb,
+};
 use softib_device::shared::{ReceiveQueue, SegmentList};
 use softib_transport::Segment;
 use softib_wire::Qpn;
@@ -14,7 +16,7 @@ use super::completion_queue::SoftCompletionQueue;
 use super::context::{Child, Holding, SoftContext};
 use super::domain::SoftDomain;
 use super::session::Session;
-use crate::{Errno, Error, QueueSize, Reported, Result, SharedReceiveQueue, lock};
+use crate::{Errno, Error, QueueSize, Reported, Result, SharedReceiveQueue, explain, lock};
 
 struct Writer {
     position: u64,
@@ -57,6 +59,20 @@ impl Ring {
         let slots = (self.shared.slots()..2 * self.shared.slots())
             .filter(|&slot| self.busy(slot).load(Acquire));
         slots.map(|slot| (slot, self.shared.read(slot, &mut SegmentList::new())))
+    }
+}
+
+/// Programs post until this comes, so it allocates only if someone is to read it.
+#[cold]
+fn full(depth: u32) -> Error {
+    match explain::is_on() {
+        false => Error::new(Errno::NOMEM, "the receive queue is full"),
+        true => Error::new(
+            Errno::NOMEM,
+            format!(
+                "the receive queue is full, with {depth} whose completions have not been polled; post no more than its depth, or ask for more when creating it"
+            ),
+        ),
     }
 }
 
@@ -116,14 +132,12 @@ impl Receives {
     #[inline(always)]
     pub fn post(&self, id: u64, segments: &[Segment]) -> Result<()> {
         if segments.len() > self.segments as usize {
-            return Err(Error::invalid(
-                "the receive has more scatter entries than its queue allows",
-            ));
+            return Err(self.too_many(segments.len()));
         }
         let writer = &mut *lock(&self.writer);
         writer.check_open()?;
         if self.held(writer) >= writer.depth {
-            return Err(Error::new(Errno::NOMEM, "the receive queue is full"));
+            return Err(full(writer.depth));
         }
         let ring = self.ring_of(writer.slots);
         while ring.busy(writer.position as u32).load(Acquire) {
@@ -135,6 +149,14 @@ impl Receives {
         writer.position += 1;
         writer.posted = writer.posted.wrapping_add(1);
         Ok(())
+    }
+
+    #[cold]
+    fn too_many(&self, count: usize) -> Error {
+        Error::invalid(format!(
+            "the receive has {count} scatter entries, and its queue allows {}; ask for more when creating it",
+            self.segments
+        ))
     }
 
     pub fn set_closing(&self, closing: bool) {
@@ -236,6 +258,7 @@ impl SharedReceiveQueue for SoftSharedReceiveQueue {
     }
 
     fn post(&self, id: u64, segments: &[Segment]) -> Result<()> {
+        self.holding.session.admit(Verb::PostSharedReceive, self.handle)?;
         self.receives.post(id, segments)
     }
 
@@ -278,6 +301,7 @@ impl SharedReceiveQueue for SoftSharedReceiveQueue {
     }
 
     fn destroy(&self) -> Result<Reported> {
+        self.context.admit(Verb::DestroySharedReceiveQueue)?;
         self.receives.set_closing(true);
         self.context.destroy(self.handle).inspect_err(|_| self.receives.set_closing(false))?;
         self.completions

@@ -1,6 +1,6 @@
 //! One process's attachment to one fabric.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 
@@ -8,17 +8,20 @@ use rustc_hash::FxHashMap;
 use rustix::event::epoll;
 use rustix::fs::{Mode, OFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
-use softib_device::memory::{self, Probe, Run};
-use softib_device::protocol::{Attach, Attached, Command, Handle, Message};
+use softib_device::memory::{self, Probe, ProcessMemory, Run};
+use softib_device::protocol::{
+    Attach, Attached, Command, CountCall, Explain, Handle, Message, Verb,
+};
 use softib_device::shared::{Allocator, Arena, Counter, KeyTable, ProcessBlock, Window};
 use softib_transport::{Access, Segment};
+use softib_wire::Guid;
 
 use super::Connection;
 use super::context::SoftContext;
 use super::links::Peers;
 use super::reach::Owner;
 use crate::process::Incarnation;
-use crate::{Error, Result, lock};
+use crate::{Error, Result, Uncancellable, explain, lock};
 
 #[derive(Default)]
 #[repr(align(64))]
@@ -37,6 +40,8 @@ pub(super) struct Session {
     pub commons: OnceLock<Arc<Window>>,
     /// The daemon knows of one hold on each. This counts how often it is open in the process.
     pub contexts: Mutex<FxHashMap<Handle, (Weak<SoftContext>, u32)>>,
+    /// The process's own, if it gets explanations.
+    pub audited_memory: Option<Arc<ProcessMemory>>,
     doorbell: Counter,
     lane_locks: [LaneLock; 32],
     _probe: Option<ProbePage>,
@@ -45,12 +50,11 @@ pub(super) struct Session {
 impl Session {
     pub fn attach(folder: &Path, host: &str, packets_only: bool) -> Result<Arc<Self>> {
         let connection = Connection::open(folder)?;
-        let memory = rustix::fs::open(
-            "/proc/thread-self/mem",
-            OFlags::RDWR | OFlags::CLOEXEC,
-            Mode::empty(),
-        )
-        .map_err(Error::during("open /proc/thread-self/mem"))?;
+        let open_memory = || {
+            rustix::fs::open("/proc/thread-self/mem", OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+                .map_err(Error::during("open /proc/thread-self/mem"))
+        };
+        let memory = open_memory()?;
         let page = ProbePage::new();
         let probe = page.as_ref().map(|page| page.probe).unwrap_or_default();
         let request = Message::request(&Attach { probe, packets_only, padding: [0; _] });
@@ -58,7 +62,19 @@ impl Session {
             connection.send(request.with_trailer(host.as_bytes()).with_descriptors([memory]))?;
         let Attached { block, process, .. } = reply.core(Attach::NAME)?;
         let [keys, arena, doorbell] = reply.take_descriptors()?;
-        let arena = Arena::open(arena);
+        let (arena, mut audited_memory) = (Arena::open(arena), None);
+        // A program that has closed its standard error goes without.
+        if explain::is_on()
+            && let Ok(sink) = std::io::stderr().as_fd().try_clone_to_owned()
+        {
+            connection.send(Message::request(&Explain {}).with_descriptors([sink]))?;
+            audited_memory = Some(Arc::new(ProcessMemory::new(
+                arena.data.clone(),
+                open_memory()?,
+                0,
+                Probe::default(),
+            )));
+        }
         Ok(Arc::new(Self {
             connection,
             process,
@@ -70,6 +86,7 @@ impl Session {
             peers: Peers::default(),
             commons: OnceLock::new(),
             contexts: Mutex::default(),
+            audited_memory,
             doorbell: Counter::open(doorbell),
             lane_locks: Default::default(),
             _probe: page,
@@ -78,6 +95,35 @@ impl Session {
 
     pub fn is_served(&self) -> bool {
         self.keys.is_daemon_alive() && !self.block.is_evicted()
+    }
+
+    /// Call first in a verb on `object`. It fails if a fault wants the verb to.
+    #[inline(always)]
+    pub fn admit(&self, verb: Verb, object: Handle) -> Result<()> {
+        if self.keys.is_counted(verb) { self.count_call(verb, Guid(0), object) } else { Ok(()) }
+    }
+
+    pub fn admit_on(&self, verb: Verb, device: Guid) -> Result<()> {
+        if self.keys.is_counted(verb) {
+            self.count_call(verb, device, Handle::NONE)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// A forked child must not use its parent's socket, so calls on inherited queues go uncounted.
+    #[cold]
+    #[inline(never)]
+    fn count_call(&self, verb: Verb, device: Guid, object: Handle) -> Result<()> {
+        let _guard = Uncancellable::begin();
+        match self
+            .incarnation
+            .is_current()
+            .then(|| self.connection.call(&CountCall { device, object, verb, padding: [0; _] }))
+        {
+            Some(Err(error)) if self.is_served() => Err(error),
+            _ => Ok(()),
+        }
     }
 
     #[cold]

@@ -6,7 +6,7 @@ use super::cursor::{Cursor, number};
 use super::line::Line;
 use super::records::find;
 use crate::builder::Builder;
-use crate::error::quoted;
+use crate::text::quoted;
 use crate::{Error, Link, MAX_LIDS, NodeKind};
 
 /// Commands that only print, pause or start the simulator.

@@ -3,7 +3,7 @@
 use super::cursor::number;
 use super::rates::{Masks, Rates};
 use crate::MAX_LIDS;
-use crate::error::quoted;
+use crate::text::quoted;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Address {

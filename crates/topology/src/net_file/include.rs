@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::{line, recognize, with_unix_line_ends};
-use crate::error::quoted;
-use crate::{Error, source};
+use crate::text::quoted;
+use crate::{Error, MAX_FILE_BYTES, load, text};
 
 const MAX_DEPTH: usize = 16;
 
@@ -73,10 +73,10 @@ impl Joined {
         if !self.seen.insert(canonical) {
             return Err("it is already part of the topology".into());
         }
-        let bytes = source::read(&path).map_err(|error| error.to_string())?;
+        let bytes = text::read(&path, MAX_FILE_BYTES).map_err(|error| error.to_string())?;
         self.bytes_read += bytes.len();
-        source::check_size(self.bytes_read)?;
-        let text = with_unix_line_ends(&source::decode(&bytes));
+        load::check_size(self.bytes_read)?;
+        let text = with_unix_line_ends(&text::decode(&bytes));
         let is_foreign = |content| matches!(line::parse(content), Ok(line::Line::Foreign));
         // Or an error would quote some unrelated file.
         if !recognize(&text) && text.lines().any(is_foreign) {

@@ -3,7 +3,7 @@
 use super::commands::{self, Command};
 use super::cursor::{Cursor, End, number};
 use crate::NodeKind;
-use crate::error::quoted;
+use crate::text::quoted;
 
 pub(super) enum Line<'a> {
     /// A blank line, a comment, or a heading that says nothing about the fabric.

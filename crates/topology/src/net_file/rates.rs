@@ -1,7 +1,7 @@
 //! The widths and speeds that a line allows for its link, which gets the best that both ends allow.
 
 use super::cursor::number;
-use crate::error::quoted;
+use crate::text::quoted;
 use crate::{Speed, Width};
 
 /// By bit of PortInfo's LinkWidthEnabled, LinkSpeedEnabled and LinkSpeedExtEnabled.

@@ -8,7 +8,7 @@ use super::cursor::End;
 use super::line::{self, Cable, Header, Line, Setting};
 use super::rates::{Masks, Rates};
 use crate::builder::{Builder, port_count};
-use crate::error::quoted;
+use crate::text::quoted;
 use crate::{Error, MAX_FABRIC_PORTS, Node, NodeKind};
 
 #[derive(Default)]

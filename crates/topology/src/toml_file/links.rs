@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::schema::{File, Text};
 use super::{Scope, nodes};
-use crate::error::quoted;
+use crate::text::quoted;
 use crate::{Error, Link, PortRef, Speed, Width};
 
 /// A node, and its port if the file names one.

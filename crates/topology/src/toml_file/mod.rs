@@ -9,11 +9,11 @@ use std::collections::HashMap;
 
 use serde::Deserialize;
 use toml::Spanned;
-use toml::de::{DeTable, Deserializer};
+use toml::de::Deserializer;
 
 use crate::builder::Builder;
-use crate::error::{quoted, without_controls};
 use crate::lookup::suggest;
+use crate::text::{parse_toml, quoted, toml_error};
 use crate::{Error, MAX_TOML_BYTES, Topology};
 use schema::{File, Text};
 
@@ -52,18 +52,7 @@ struct Scope {
 
 impl Scope {
     fn deserialize(&self, text: &str) -> Result<File, Error> {
-        let convert = |error: toml::de::Error, with_line: bool| {
-            let cause = without_controls(&error.message().chars().take(300).collect::<String>());
-            let Some(line) = error.span().map(|span| self.line_at(span.start)) else {
-                return Error::new(cause);
-            };
-            // Quoting shows what an editor hides, such as a no-break space.
-            match text.lines().nth(line - 1).filter(|_| with_line) {
-                Some(content) => Error::at(line, format!("{cause}, in {}", quoted(content))),
-                None => Error::at(line, cause),
-            }
-        };
-        let document = DeTable::parse(text).map_err(|error| convert(error, true))?;
+        let document = parse_toml(text)?;
         // Before the keys are checked, since a later version's would hide the real cause.
         if let Some(version) = document.get_ref().get("version") {
             let number = version.get_ref().as_integer();
@@ -71,7 +60,8 @@ impl Scope {
                 return Err(self.error(version, "this release of softib reads only version 1"));
             }
         }
-        File::deserialize(Deserializer::from(document)).map_err(|error| convert(error, false))
+        File::deserialize(Deserializer::from(document))
+            .map_err(|error| toml_error(text, &error, false))
     }
 
     fn line_at(&self, offset: usize) -> usize {

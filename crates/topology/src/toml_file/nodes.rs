@@ -5,7 +5,7 @@ use toml::Spanned;
 use super::Scope;
 use super::schema::{File, NodeTable, Text};
 use crate::builder::{check_text, port_count};
-use crate::error::quoted;
+use crate::text::quoted;
 use crate::{Error, MAX_DESCRIPTION_BYTES, Node, NodeKind};
 
 const DEFAULT_SWITCH_PORTS: u8 = 36;

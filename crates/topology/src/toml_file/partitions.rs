@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use super::Scope;
 use super::schema::{PartitionTable, Text};
 use crate::builder::check_text;
-use crate::error::quoted;
+use crate::text::quoted;
 use crate::{Error, MAX_PORT_PARTITIONS, NodeKind, Partition, PortRef};
 
 pub(super) fn resolve(scope: &Scope, tables: &[PartitionTable]) -> Result<Vec<Partition>, Error> {

@@ -10,10 +10,10 @@ use std::time::Instant;
 use softib_wire::{Opcode, Operation, Packet, Position, Psn, Qpn, Service};
 
 use self::window::Window;
-use crate::host::gather;
+use crate::host::{gather, refuse, require};
 use crate::queue_pair::Common;
 use crate::{
-    Access, Atomic, Completion, Host, MAX_MESSAGE, Outgoing, Payload, SendFlags, SendOpcode,
+    Access, Atomic, Cause, Completion, Host, MAX_MESSAGE, Outgoing, Payload, SendFlags, SendOpcode,
     SendRequest, State, Status, pieces, total_length,
 };
 
@@ -274,23 +274,27 @@ fn checked_length(common: &Common, host: &impl Host, request: &SendRequest) -> R
     let operation = request.work.opcode.operation();
     let (length, segments) = match &request.payload {
         _ if !request.work.opcode.is_offered_by(common.service) => {
-            return Err(Status::LocalOperation);
+            return refuse(host, Status::LocalOperation, Cause::Unoffered(request.work.opcode));
         }
         _ if operation == Operation::Local => return Ok(0),
         Payload::Segments(segments) => (total_length(segments), &segments[..]),
         Payload::Inline(bytes) if !operation.fetches() => (bytes.len() as u64, &[][..]),
-        Payload::Inline(_) | Payload::Malformed => return Err(Status::LocalOperation),
+        Payload::Inline(_) | Payload::Malformed => {
+            return refuse(host, Status::LocalOperation, Cause::Malformed);
+        }
     };
     let limit = match common.service {
         Service::Ud => common.attributes.mtu.bytes(),
         _ => MAX_MESSAGE,
     };
-    if length > limit.into()
-        || ((operation.is_atomic() || operation == Operation::AtomicWrite)
-            && length != Atomic::LEN.into())
-    {
-        return Err(Status::LocalLength);
-    }
+    require(host, length <= limit.into(), Status::LocalLength, Cause::TooLong { length, limit })?;
+    let is_on_word = operation.is_atomic() || operation == Operation::AtomicWrite;
+    require(
+        host,
+        !is_on_word || length == Atomic::LEN.into(),
+        Status::LocalLength,
+        Cause::NotOneWord { length },
+    )?;
     // The buffers of a read or an atomic are first looked at when its response arrives.
     let readable = |piece| host.permits(piece, Access::empty());
     if !operation.fetches() && !pieces(segments, 0, length as u32).all(readable) {

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use softib_wire::{Nak, Operation, Packet, Psn, RnrDelay, Syndrome};
 
 use super::{Requester, Timer, report};
-use crate::host::scatter;
+use crate::host::{refuse, require, scatter};
 use crate::queue_pair::Common;
-use crate::{Access, Dropped, Host, Payload, RETRY_FOREVER, Status};
+use crate::{Access, Cause, Dropped, Host, Payload, RETRY_FOREVER, Status};
 
 impl Requester {
     pub fn receive(
@@ -108,21 +108,27 @@ impl Requester {
                 return Ok(());
             }
             (asked, Operation::AtomicAcknowledge) if asked.is_atomic() => &original,
-            _ => return Err(Status::BadResponse),
+            (asked, answer) => {
+                return refuse(host, Status::BadResponse, Cause::WrongAnswer { asked, answer });
+            }
         };
         let Payload::Segments(segments) = &flight.request.payload else {
             return Err(Status::LocalOperation);
         };
-        if bytes.len() != mtu.min(flight.length - index * mtu) as usize
-            || headers.opcode.position().ends() != (index + 1 == flight.end_of_part(index))
-        {
-            return Err(Status::BadResponse);
-        }
+        let fits = bytes.len() == mtu.min(flight.length - index * mtu) as usize
+            && headers.opcode.position().ends() == (index + 1 == flight.end_of_part(index));
+        require(
+            host,
+            fits,
+            Status::BadResponse,
+            Cause::AnswerSize { size: bytes.len(), mtu: common.attributes.mtu },
+        )?;
         scatter(host, segments, index * mtu, Access::LOCAL_WRITE, bytes)
             .map_err(|_| Status::LocalProtection)
     }
 
-    fn rewind(&mut self) {
+    fn rewind(&mut self, common: &mut Common) {
+        common.retries += 1;
         (self.cursor, self.cursor_flight, self.timer) = (self.unacknowledged, 0, None);
         self.recovering = true;
     }
@@ -143,7 +149,7 @@ impl Requester {
         } else {
             return self.fail(common, host, Status::RetryExceeded);
         }
-        self.rewind();
+        self.rewind(common);
     }
 
     fn back_off(
@@ -166,7 +172,7 @@ impl Requester {
         self.rnr_retries = self.rnr_retries.saturating_add(1);
         // The responder is evidently there, so earlier timeouts no longer count against it.
         self.retries = 0;
-        self.rewind();
+        self.rewind(common);
         self.timer = Some(Timer::ReceiverNotReady(now + delay));
     }
 }

@@ -3,10 +3,10 @@
 use softib_wire::{GlobalRoute, Operation, Packet, Position, Route, Service};
 
 use super::Responder;
-use crate::host::scatter;
+use crate::host::{refuse, require, scatter};
 use crate::queue_pair::Common;
 use crate::{
-    Access, Atomic, Completion, CompletionFlags, CompletionKind, Fault, Host, MAX_MESSAGE,
+    Access, Atomic, Cause, Completion, CompletionFlags, CompletionKind, Fault, Host, MAX_MESSAGE,
     ReceiveRequest, Segment, Status, total_length,
 };
 
@@ -42,8 +42,12 @@ pub(super) fn is_offered(common: &Common, operation: Operation) -> bool {
     common.attributes.offered().contains(Access::needed_for(operation))
 }
 
-fn require(condition: bool, refusal: Refusal) -> Result<(), Refusal> {
-    if condition { Ok(()) } else { Err(refusal) }
+fn valid(host: &impl Host, holds: bool, cause: Cause) -> Result<(), Refusal> {
+    require(host, holds, Refusal::Invalid, cause)
+}
+
+fn aligned(host: &impl Host, Segment { address, .. }: Segment) -> Result<(), Refusal> {
+    valid(host, address.is_multiple_of(Atomic::LEN.into()), Cause::Misaligned { address })
 }
 
 impl Responder {
@@ -64,12 +68,13 @@ impl Responder {
             Position::Last => (1..=mtu).contains(&size),
             Position::Only => size <= mtu,
         };
-        require(sized && is_offered(common, operation), Refusal::Invalid)?;
+        valid(host, sized, Cause::PacketSize { size, mtu: common.attributes.mtu })?;
+        let (needs, access) = (Access::needed_for(operation), common.attributes.access);
+        valid(host, is_offered(common, operation), Cause::NotEnabled { needs, access })?;
+        let has_queue =
+            !headers.opcode.has_shared_queue() || host.has_selected(headers.shared_queue);
+        valid(host, has_queue, Cause::NoSharedQueue(headers.shared_queue))?;
 
-        require(
-            !headers.opcode.has_shared_queue() || host.has_selected(headers.shared_queue),
-            Refusal::Invalid,
-        )?;
         let mut span = 1;
         match (operation, position.starts(), self.inbound) {
             (Operation::Send, true, None) => self.send(common, route, packet, 0, host)?,
@@ -81,14 +86,19 @@ impl Responder {
                 self.write(common, route, packet, range, received, host)?;
             }
             (Operation::Read, true, None) => {
-                require(range.length <= MAX_MESSAGE && self.has_depth(common), Refusal::Invalid)?;
-                require(grants(host, range, Access::REMOTE_READ), Refusal::Access)?;
+                valid(
+                    host,
+                    range.length <= MAX_MESSAGE,
+                    Cause::TooLong { length: range.length.into(), limit: MAX_MESSAGE },
+                )?;
+                self.check_depth(common, host)?;
+                grants(host, range, Access::REMOTE_READ).ok_or(Refusal::Access)?;
                 span = common.attributes.mtu.packets(range.length);
                 self.answers.read(headers.psn, range, span, self.messages.wrapping_add(1));
             }
             (Operation::CompareSwap | Operation::FetchAdd, true, None) => {
-                let aligned = range.address.is_multiple_of(Atomic::LEN.into());
-                require(aligned && self.has_depth(common), Refusal::Invalid)?;
+                aligned(host, range)?;
+                self.check_depth(common, host)?;
                 let atomic = Atomic::new(operation, headers.compare, headers.swap_or_add);
                 let original = host
                     .update(range.part(0, Atomic::LEN), atomic)
@@ -96,9 +106,9 @@ impl Responder {
                 self.answers.atomic(headers.psn, original, self.messages.wrapping_add(1));
             }
             (Operation::AtomicWrite, true, None) => {
-                let is_word = (range.length, size) == (Atomic::LEN, Atomic::LEN as usize)
-                    && range.address.is_multiple_of(Atomic::LEN.into());
-                require(is_word, Refusal::Invalid)?;
+                let is_word = (range.length, size) == (Atomic::LEN, Atomic::LEN as usize);
+                valid(host, is_word, Cause::NotOneWord { length: range.length.into() })?;
+                aligned(host, range)?;
                 host.write(range, Access::REMOTE_WRITE, packet.payload)
                     .map_err(|fault| Refusal::Access.unless_gone(fault))?;
                 // It is answered as a read of nothing is.
@@ -109,7 +119,7 @@ impl Responder {
                     self.messages.wrapping_add(1),
                 );
             }
-            _ => return Err(Refusal::Invalid),
+            _ => return refuse(host, Refusal::Invalid, Cause::OutOfPlace),
         }
         self.expected += span;
         if position.ends() {
@@ -119,15 +129,16 @@ impl Responder {
         Ok(())
     }
 
-    fn has_depth(&self, common: &Common) -> bool {
-        self.answers.fetches_in_progress() < common.attributes.responder_depth.into()
+    fn check_depth(&self, common: &Common, host: &impl Host) -> Result<(), Refusal> {
+        let depth = common.attributes.responder_depth;
+        valid(host, self.answers.fetches_in_progress() < depth.into(), Cause::ReadDepth(depth))
     }
 
     fn current_receive(&mut self, host: &mut impl Host) -> Result<&ReceiveRequest, Refusal> {
         if self.held.is_empty() {
             self.held.extend(host.next_receive());
         }
-        self.held.front().ok_or(Refusal::NoReceive)
+        self.held.front().map_or_else(|| refuse(host, Refusal::NoReceive, Cause::NoReceive), Ok)
     }
 
     fn send(
@@ -143,9 +154,10 @@ impl Responder {
         let offset = if datagram { GlobalRoute::LEN as u32 } else { received };
         let received = offset + packet.payload.len() as u32;
 
-        let segments = &self.current_receive(host)?.segments;
+        let &ReceiveRequest { id, ref segments, .. } = self.current_receive(host)?;
         let room = total_length(segments).min(MAX_MESSAGE.into());
-        require(u64::from(received) <= room, Refusal::Receive(Status::LocalLength))?;
+        let cause = Cause::ReceiveTooSmall { id, room, needed: received };
+        require(host, u64::from(received) <= room, Refusal::Receive(Status::LocalLength), cause)?;
         let mut store = |offset, bytes: &[u8]| {
             scatter(host, segments, offset, Access::LOCAL_WRITE, bytes)
                 .map_err(|fault| Refusal::Receive(Status::LocalProtection).unless_gone(fault))
@@ -182,7 +194,7 @@ impl Responder {
         } else {
             received < range.length
         };
-        require(fits && range.length <= MAX_MESSAGE, Refusal::Invalid)?;
+        valid(host, fits && range.length <= MAX_MESSAGE, Cause::OutOfPlace)?;
 
         let mut denied = Refusal::Access;
         if opcode.has_immediate() {
@@ -191,7 +203,9 @@ impl Responder {
                 denied = Refusal::Receive(Status::LocalAccess);
             }
         }
-        require(offset > 0 || grants(host, range, Access::REMOTE_WRITE), denied)?;
+        if offset == 0 {
+            grants(host, range, Access::REMOTE_WRITE).ok_or(denied)?;
+        }
         scatter(host, &[range], offset, Access::REMOTE_WRITE, packet.payload)
             .map_err(|fault| denied.unless_gone(fault))?;
 
@@ -230,6 +244,6 @@ impl Responder {
 }
 
 /// An empty transfer touches no memory, so its key and address are not looked at.
-fn grants(host: &impl Host, range: Segment, needs: Access) -> bool {
-    range.length == 0 || host.permits(range, needs)
+fn grants(host: &impl Host, range: Segment, needs: Access) -> Option<()> {
+    (range.length == 0 || host.permits(range, needs)).then_some(())
 }

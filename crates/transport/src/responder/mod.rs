@@ -12,10 +12,11 @@ use softib_wire::{Nak, Operation, Packet, Psn, RnrDelay, Route, Service, Syndrom
 
 use self::answers::Answers;
 use self::execute::{Inbound, Refusal};
+use crate::host::{refuse, require};
 use crate::queue_pair::Common;
 use crate::{
-    Completion, CompletionKind, Dropped, Event, Host, Outgoing, ReceiveRequest, Segment, State,
-    Status,
+    Cause, Completion, CompletionKind, Dropped, Event, Host, Outgoing, ReceiveRequest, Segment,
+    State, Status,
 };
 
 #[derive(Debug, Default)]
@@ -126,8 +127,11 @@ impl Responder {
         packet: &Packet<'_>,
         host: &mut impl Host,
     ) -> Result<(), Dropped> {
-        let psn = packet.headers.psn;
-        if psn.is_before(self.expected) {
+        let (psn, expected) = (packet.headers.psn, self.expected);
+        if psn.is_before(expected) {
+            if self.messages == 0 && self.inbound.is_none() {
+                host.explain(Cause::Behind { sent: psn, expected });
+            }
             return self.receive_duplicate(common, packet);
         }
         if psn != self.expected {
@@ -138,9 +142,8 @@ impl Responder {
                     self.messages,
                 );
             }
-            return Err(Dropped::Sequence);
+            return refuse(host, Dropped::Sequence, Cause::Ahead { sent: psn, expected });
         }
-
         let syndrome = match self.execute(common, route, packet, host) {
             Ok(()) => {
                 self.resend_asked = false;
@@ -209,14 +212,22 @@ impl Responder {
         host: &mut impl Host,
     ) -> Result<(), Dropped> {
         let headers = &packet.headers;
-        if common.service == Service::Ud && headers.qkey != common.attributes.qkey {
-            return Err(Dropped::Qkey);
-        }
+        let (sent, own) = (headers.qkey, common.attributes.qkey);
+        require(
+            host,
+            common.service != Service::Ud || sent == own,
+            Dropped::Qkey,
+            Cause::Qkey { sent, own },
+        )?;
         if headers.opcode.position().starts() {
             (self.expected, self.inbound) = (headers.psn, None);
         } else if headers.psn != self.expected {
             self.inbound = None;
-            return Err(Dropped::Sequence);
+            return refuse(
+                host,
+                Dropped::Sequence,
+                Cause::Ahead { sent: headers.psn, expected: self.expected },
+            );
         }
         let Err(refusal) = self.execute(common, route, packet, host) else { return Ok(()) };
         self.inbound = None;

@@ -1,6 +1,7 @@
 //! RoCEv2 between network namespaces, and captures.
 
 mod captures;
+mod faults;
 mod hosts;
 mod interfaces;
 mod mock;

@@ -1,0 +1,114 @@
+//! `softib fault`, `softib link` and `--faults`.
+
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use softib_device::protocol::Report;
+use softib_fabric::status::Status;
+use softib_faults::{Fault, KINDS, Listed, Order};
+use softib_provider::soft::Connection;
+use softib_topology::text::{quoted, without_controls};
+
+use crate::arguments::{FaultAction, LinkChange};
+use crate::fabrics::{Lifetime, Place};
+use crate::status;
+
+pub fn help() -> String {
+    let kinds: String =
+        KINDS.iter().map(|(name, arguments)| format!("  {name:14} {arguments}\n")).collect();
+    format!(
+        "Kinds:\n{kinds}\nAny kind takes:\n  \
+         at=TIME, after_packets=N or after_requests=N   when it starts\n  \
+         matching=send|write|read|atomic|response|management\n  \
+         for=TIME, times=N   when it ends, if it is one that lasts\n  \
+         seed=N\n\nExample:\n  softib fault add loss softib0:1 probability=1% for=10s"
+    )
+}
+
+/// Faults, each with where it comes from.
+pub struct Batch(Vec<(String, Fault)>);
+
+impl Batch {
+    pub fn load(path: Option<&Path>) -> Result<Self> {
+        let Some(path) = path else { return Ok(Self(Vec::new())) };
+        let name = without_controls(&path.to_string_lossy());
+        let placed = |(line, fault)| (format!("{name}, line {line}: "), fault);
+        Ok(Self(softib_faults::file::load(path)?.into_iter().map(placed).collect()))
+    }
+
+    fn of_words(mut fault: Fault, words: &[String]) -> Result<Self> {
+        let mut keys = Vec::new();
+        for (index, word) in words.iter().enumerate() {
+            let (key, value) = match word.split_once('=') {
+                Some(setting) => setting,
+                None if index == 0 => ("target", &word[..]),
+                None => bail!("expected KEY=VALUE, not {}", quoted(word)),
+            };
+            if keys.contains(&key) {
+                bail!("{} is given twice", quoted(key));
+            }
+            keys.push(key);
+            fault = fault.set(key, value);
+        }
+        fault.plan()?;
+        Ok(Self(vec![(String::new(), fault)]))
+    }
+
+    /// Returns their ids.
+    pub fn inject(self, connection: &Connection, lifetime: Lifetime) -> Result<Vec<u32>> {
+        if self.0.is_empty() {
+            return Ok(Vec::new());
+        }
+        let order = Order::Add { faults: self.0, are_owned: lifetime == Lifetime::ThisProcess };
+        Ok(connection.send(order.to_message()?)?.trailer("the list of faults")?)
+    }
+}
+
+pub fn change_link(
+    place: &Place,
+    change: LinkChange,
+    port: &str,
+    settings: &[String],
+) -> Result<()> {
+    let fault = match change {
+        LinkChange::Down => Fault::link_down(port),
+        LinkChange::Up => Fault::link_up(port),
+        LinkChange::Flap => Fault::new("flap"),
+    };
+    let batch = Batch::of_words(fault, &[&[format!("target={port}")], settings].concat())?;
+    batch.inject(&place.connect()?.1, Lifetime::UntilDown).map(drop)
+}
+
+pub fn table(faults: &[Listed], out: &mut impl Write) -> Result<()> {
+    let row = |listed: &Listed| {
+        [
+            listed.id.to_string(),
+            if listed.is_active { "active" } else { "waiting" }.into(),
+            listed.hits.to_string(),
+            listed.fault.clone(),
+        ]
+    };
+    status::table(["FAULT", "STATE", "HITS", "WHAT"], faults.iter().map(row).collect(), out)
+}
+
+pub fn act(place: &Place, action: FaultAction, out: &mut impl Write) -> Result<()> {
+    let batch = match action {
+        FaultAction::Add { kind, words } => Batch::of_words(Fault::new(&kind), &words)?,
+        FaultAction::Load { file } => Batch::load(Some(&file))?,
+        FaultAction::Check { file } => {
+            return Batch::load(Some(&file))?
+                .0
+                .iter()
+                .try_for_each(|(_, fault)| Ok(writeln!(out, "{fault}")?));
+        }
+        FaultAction::List => {
+            return table(&status::fetch::<Status>(&place.connect()?.1, &Report {})?.faults, out);
+        }
+        FaultAction::Clear { id } => {
+            return Ok(place.connect()?.1.send(Order::Clear(id).to_message()?).map(drop)?);
+        }
+    };
+    let ids = batch.inject(&place.connect()?.1, Lifetime::UntilDown)?;
+    ids.iter().try_for_each(|id| Ok(writeln!(out, "{id}")?))
+}

@@ -1,0 +1,74 @@
+//! What `--explain` says about the C interface itself.
+
+use softib_provider::cm::{CmEvent, CmEventKind as Kind, Family};
+use softib_provider::explain::{self, Explanation, Level};
+use softib_provider::{Errno, Error, Uncancellable};
+use softib_wire::mad::cm::reason;
+
+use crate::entry::contained;
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static TAKE_LEAVE: extern "C" fn() = {
+    extern "C" fn take_leave() {
+        let _guard = Uncancellable::begin();
+        _ = contained(|| Ok(explain::is_on().then(|| crate::provider().take_leave())));
+    }
+    take_leave
+};
+
+/// `entry` is the name of the entry point, which is not always the one in the program.
+#[cold]
+#[inline(never)]
+pub fn refused(entry: &str, error: &Error) {
+    if explain::is_on() {
+        let is_exported = ["ibv_", "rdma_", "umad_"].iter().any(|prefix| entry.starts_with(prefix));
+        let name = entry.trim_end_matches("_iova2");
+        explain::refused(&if is_exported { name.into() } else { format!("ibv_{name}") }, error);
+    }
+}
+
+/// `name` is that of the event as the program sees it.
+pub fn connection_event(name: &str, kind: Kind, status: i32, event: &CmEvent) {
+    let [own, peer] = [event.ends.local, event.ends.peer].map(|end| match end.family {
+        Family::Ipv4 | Family::Ipv6 => end.to_socket().to_string(),
+        _ => format!("[{}]:{:#x}", end.host, end.service),
+    });
+    let errno = Errno::from_raw_os_error(status.saturating_abs().clamp(1, 4095));
+    let (why, fix) = match (kind, u16::try_from(status)) {
+        (Kind::Rejected, Ok(reason::NO_LISTENER)) => (
+            format!("nothing listens on {peer}"),
+            "start the server first, on that address or the wildcard, in the same port space",
+        ),
+        (Kind::Rejected, Ok(reason::CONSUMER)) => {
+            (format!("the program at {peer} called rdma_reject, or destroyed its id"), "")
+        }
+        (Kind::Rejected, _) => {
+            (format!("the connection manager at {peer} gave the reason {status}"), "")
+        }
+        (Kind::Unreachable, Ok(_)) => {
+            (format!("no datagram service listens on {peer}, or it refused"), "")
+        }
+        (Kind::Unreachable, _) => (
+            format!("{peer} did not answer in time"),
+            "check that its link is up, and that its listener takes its events",
+        ),
+        (Kind::AddressError, _) => (
+            format!("no port answers to {peer}: {errno}"),
+            "use an address that `softib status` shows",
+        ),
+        (Kind::RouteError, _) => (
+            format!("the subnet administrator has no path to {peer}: {errno}"),
+            "check that both ports are active and share a partition",
+        ),
+        (Kind::ConnectError | Kind::MulticastError, _) => (errno.to_string(), ""),
+        _ => return,
+    };
+    let what = format!("the id at {own} got {name} with status {status}");
+    explain::tell((name, status), &peer, || Explanation {
+        level: Level::Error,
+        what,
+        why,
+        fix: fix.into(),
+    });
+}

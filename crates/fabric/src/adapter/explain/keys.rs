@@ -1,0 +1,160 @@
+//! Explaining what is wrong with a key, or with the memory behind it.
+
+use softib_device::explain::{Explanation, Level};
+use softib_device::protocol::{Handle, NoteUnmapped};
+use softib_device::shared::{Denial, Region};
+use softib_transport::{Access, Segment};
+
+use super::reasons::Words;
+use crate::adapter::Adapters;
+use crate::adapter::keys::{Ending, Refusal};
+
+const KEEP_MAPPED: &str =
+    "deregister memory before freeing or unmapping it, and register it anew afterwards";
+
+impl Adapters {
+    fn region_name(&self, key: u32, region: &Region) -> String {
+        let kind = if region.is_window { "window" } else { "region" };
+        format!(
+            "the {kind} with key {key:#x} ({} bytes at {:#x}, of {})",
+            region.length,
+            region.iova,
+            self.program(region.process)
+        )
+    }
+
+    /// `user` is the queue pair whose adapter made the check.
+    pub(super) fn key_words(
+        &self,
+        user: Handle,
+        range: Segment,
+        needs: Access,
+        refusal: &Refusal,
+    ) -> Words {
+        let Segment { address, length, key } = range;
+        let (access, field) = match needs {
+            Access::REMOTE_WRITE => ("write", "rkey"),
+            Access::REMOTE_READ => ("read", "rkey"),
+            Access::REMOTE_ATOMIC => ("atomic", "rkey"),
+            _ => ("local buffer", "lkey"),
+        };
+        let asked = format!("the {access} of {length} bytes at {address:#x}");
+        let (region, denial) = match refusal {
+            Refusal::Unknown => {
+                let why = format!(
+                    "{asked} has the {field} {key:#x}, which is not a key on the adapter of {}",
+                    self.name_of(user)
+                );
+                return (
+                    why,
+                    format!(
+                        "pass the {field} of the region that holds the bytes, in the host's byte order"
+                    ),
+                );
+            }
+            Refusal::Ended(region, ending) => {
+                let (deed, fix) = match ending {
+                    Ending::Deregistered => (
+                        "was deregistered",
+                        "keep a region registered until every request that names it has completed",
+                    ),
+                    Ending::Invalidated => (
+                        "was invalidated, or replaced by a new key",
+                        "use the key of the window's latest binding",
+                    ),
+                    Ending::Unmapped => {
+                        ("lost its memory, which was unmapped while it was registered", KEEP_MAPPED)
+                    }
+                };
+                return (
+                    format!("{asked} names {}, which {deed}", self.region_name(key, region)),
+                    fix.into(),
+                );
+            }
+            Refusal::Unreachable(region) => {
+                return (
+                    format!(
+                        "{asked} is in {}, but that memory is no longer mapped",
+                        self.region_name(key, region)
+                    ),
+                    KEEP_MAPPED.into(),
+                );
+            }
+            Refusal::Denied(region, denial) => (region, denial),
+        };
+        let name = self.region_name(key, region);
+        match *denial {
+            Denial::Domain(_) if self.queue_pairs.contains_key(&region.domain) => (
+                format!(
+                    "{name} is bound to {}, and the {access} came by {}",
+                    self.name_of(region.domain),
+                    self.name_of(user)
+                ),
+                "reach a window of type 2 through the queue pair that bound it".into(),
+            ),
+            Denial::Domain(domain) => (
+                format!(
+                    "{name} is in protection domain {}, and {} uses domain {}",
+                    region.domain.0,
+                    self.name_of(user),
+                    domain.0
+                ),
+                format!(
+                    "use the {field} of a region in that queue pair's own domain: an rkey is the peer's, an lkey this side's"
+                ),
+            ),
+            Denial::Window => (
+                format!("{name} is used as an lkey, and a window has only an rkey"),
+                "use the lkey of the region under it".into(),
+            ),
+            Denial::Rights => (
+                format!("{asked} needs {needs}, and {name} has {}", region.access),
+                format!("register it with {needs}"),
+            ),
+            Denial::StartsBefore => (
+                format!("{asked} starts {} bytes before {name}", region.iova - address),
+                "give an address inside the region, not an offset into it".into(),
+            ),
+            Denial::EndsPast => (
+                format!(
+                    "{asked} ends {} bytes past {name}",
+                    u128::from(address) + u128::from(length)
+                        - u128::from(region.iova + region.length)
+                ),
+                "keep the address plus the length within the region, or register more".into(),
+            ),
+        }
+    }
+
+    /// It is no bug yet: a cache of registrations lets go of a region some time after this.
+    pub(in crate::adapter) fn note_unmapped(
+        &mut self,
+        process: Handle,
+        NoteUnmapped { address, length }: NoteUnmapped,
+    ) {
+        for (key, region) in
+            self.regions.keys.mark_unmapped(process, address..address.saturating_add(length))
+        {
+            self.tell(&[process], "unmapping", key, |this| Explanation {
+                level: Level::Note,
+                what: format!(
+                    "{length} bytes at {address:#x} were unmapped while they are registered"
+                ),
+                why: format!(
+                    "they are in {}, which must not be used again",
+                    this.region_name(key, &region)
+                ),
+                fix: String::new(),
+            });
+        }
+    }
+
+    pub(in crate::adapter) fn warn_of_unmapped(&mut self, user: Handle, key: u32, region: Region) {
+        self.tell(&[region.process], "unmapped", key, |this| Explanation {
+            level: Level::Warning,
+            what: format!("{} has used registered memory that was unmapped", this.name_of(user)),
+            why: format!("an adapter keeps the old pages of {}, and never sees what the program has at that address now", this.region_name(key, &region)),
+            fix: KEEP_MAPPED.into(),
+        });
+    }
+}

@@ -1,0 +1,84 @@
+//! Naming programs and their objects.
+
+use softib_device::explain::{Explanation, Level};
+use softib_device::protocol::Handle;
+use softib_topology::text::without_controls;
+
+use crate::adapter::Adapters;
+use crate::adapter::registry::Kind;
+
+/// Of each kind that is left at the end, this many are named.
+const NAMED: usize = 4;
+
+impl Adapters {
+    pub(super) fn program(&self, process: Handle) -> String {
+        match self.processes.get(&process) {
+            Some(found) if found.pid == 0 => "the adapter".into(),
+            Some(found) => format!("{}[{}]", without_controls(&found.name), found.pid),
+            None => "a program that has ended".into(),
+        }
+    }
+
+    /// Of a queue pair.
+    pub(super) fn name_of(&self, handle: Handle) -> String {
+        let Some(found) = self.queue_pairs.get(&handle) else {
+            return "a queue pair elsewhere".into();
+        };
+        let mut port = found.port();
+        port.number = port.number.max(1);
+        format!(
+            "QP {:#x} ({}, {})",
+            found.transport.number().get(),
+            self.program(found.home.process),
+            self.subnet.name_of(port)
+        )
+    }
+
+    fn identify(&self, handle: Handle, kind: Kind) -> String {
+        match (self.queue_pairs.get(&handle), self.regions.keys.get(handle)) {
+            (Some(found), _) => {
+                format!("{:#x} in {}", found.transport.number().get(), found.transport.state())
+            }
+            (_, Some(live)) if kind == Kind::Region => {
+                format!("{} bytes at {:#x}", live.region.length, live.region.address)
+            }
+            _ => format!("handle {}", handle.0),
+        }
+    }
+
+    pub(super) fn leftovers(&self, process: Handle) -> Option<Explanation> {
+        let contexts = &self.processes.get(&process)?.contexts;
+        let objects = contexts.iter().flat_map(|&context| self.registry.in_context(context));
+        let own = objects.filter(|(_, record)| {
+            record.home.process == process && record.kind != Kind::EventQueue
+        });
+        let mut own: Vec<_> = own.map(|(handle, record)| (record.kind, handle)).collect();
+        own.sort_unstable();
+        let lines = own.chunk_by(|one, other| one.0 == other.0).map(|alike| {
+            let mut names: Vec<_> = alike
+                .iter()
+                .take(NAMED)
+                .map(|&(kind, handle)| self.identify(handle, kind))
+                .collect();
+            names.extend((alike.len() > NAMED).then(|| "...".into()));
+            format!(
+                "\n  {} {}{}: {}",
+                alike.len(),
+                alike[0].0.name(),
+                if alike.len() == 1 { "" } else { "s" },
+                names.join(", ")
+            )
+        });
+        let what = format!(
+            "{} ends with these still alive:{}",
+            self.program(process),
+            lines.collect::<String>()
+        );
+        (!own.is_empty()).then_some(Explanation {
+            level: Level::Note,
+            what,
+            why: String::new(),
+            fix: String::new(),
+        })
+    }
+}

@@ -1,0 +1,187 @@
+//! A fault as its user has put it.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use softib_topology::text::quoted;
+
+/// Something to break on purpose: what, where, when and for how long.
+///
+/// A `port` is `NAME:PORT`, such as `"softib0:1"`, and stands for its link in both directions.
+/// Nothing is checked until the fault is injected.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[must_use = "a fault does nothing until it is injected"]
+pub struct Fault {
+    pub(crate) kind: String,
+    pub(crate) settings: Vec<(String, String)>,
+}
+
+impl Fault {
+    /// A fault by the name of its kind, as in a fault file. [`Fault::set`] gives it its settings.
+    pub fn new(kind: &str) -> Self {
+        Self { kind: kind.into(), settings: Vec::new() }
+    }
+
+    /// Gives any setting a value, as in a fault file, in place of an earlier one.
+    pub fn set(mut self, key: &str, value: impl fmt::Display) -> Self {
+        self.settings.retain(|(other, _)| other != key);
+        self.settings.push((key.into(), value.to_string()));
+        self
+    }
+
+    fn set_time(self, key: &str, time: Duration) -> Self {
+        self.set(key, format_args!("{time:?}"))
+    }
+
+    fn on(kind: &str, target: &str) -> Self {
+        Self::new(kind).set("target", target)
+    }
+
+    /// Pulls the cable, until the fault ends.
+    pub fn link_down(port: &str) -> Self {
+        Self::on("link-down", port)
+    }
+
+    /// Ends the faults that keep this link down or flapping.
+    pub fn link_up(port: &str) -> Self {
+        Self::on("link-up", port)
+    }
+
+    /// Takes the link down and brings it up again, over and over.
+    pub fn flap(port: &str, down: Duration, up: Duration) -> Self {
+        Self::on("flap", port).set_time("down", down).set_time("up", up)
+    }
+
+    /// Takes a switch or an adapter out of the fabric, until the fault ends.
+    pub fn node_remove(node: &str) -> Self {
+        Self::on("node-remove", node)
+    }
+
+    /// Ends the faults that keep this switch or adapter out.
+    pub fn node_add(node: &str) -> Self {
+        Self::on("node-add", node)
+    }
+
+    /// Loses each packet with a probability from 0 to 1.
+    pub fn loss(port: &str, probability: f64) -> Self {
+        Self::on("loss", port).set("probability", probability)
+    }
+
+    /// Holds up every packet, and keeps them in order.
+    pub fn delay(port: &str, delay: Duration) -> Self {
+        Self::on("delay", port).set_time("delay", delay)
+    }
+
+    /// Holds up some packets, so that later ones overtake them.
+    pub fn reorder(port: &str, probability: f64, delay: Duration) -> Self {
+        Self::on("reorder", port).set("probability", probability).set_time("delay", delay)
+    }
+
+    /// Delivers some packets twice.
+    pub fn duplicate(port: &str, probability: f64) -> Self {
+        Self::on("duplicate", port).set("probability", probability)
+    }
+
+    /// Damages some packets, which then fail their CRC. With `.set("silent", true)` they pass it.
+    pub fn corrupt(port: &str, probability: f64) -> Self {
+        Self::on("corrupt", port).set("probability", probability)
+    }
+
+    /// Slows the link down, in each direction.
+    pub fn rate_limit(port: &str, bits_per_second: u64) -> Self {
+        Self::on("rate-limit", port).set("rate", format_args!("{bits_per_second}bit/s"))
+    }
+
+    /// Forces the adapter's queue pairs into the Error state, or the one of [`Fault::number`].
+    pub fn queue_pair_error(adapter: &str) -> Self {
+        Self::on("qp-error", adapter)
+    }
+
+    /// Fails the adapter's completion queues, and with them their queue pairs.
+    pub fn completion_queue_error(adapter: &str) -> Self {
+        Self::on("cq-error", adapter)
+    }
+
+    /// Fails the adapter's shared receive queues, and with them their queue pairs.
+    pub fn shared_receive_queue_error(adapter: &str) -> Self {
+        Self::on("srq-error", adapter)
+    }
+
+    /// Raises an asynchronous event, such as `"IBV_EVENT_PKEY_CHANGE"`, on a port or an adapter.
+    pub fn event(target: &str, event: &str) -> Self {
+        Self::on("event", target).set("event", event)
+    }
+
+    /// Restarts the built-in subnet manager, which gives every port a new LID.
+    pub fn manager_restart() -> Self {
+        Self::new("sm-restart")
+    }
+
+    /// Fails each process's `nth` call of a verb, such as `"ibv_reg_mr"`, with an error such as
+    /// `"ENOMEM"`. The Rust API's calls count as the verbs that they stand for.
+    pub fn fail_call(verb: &str, nth: u64, errno: &str) -> Self {
+        Self::new("fail-call").set("verb", verb).set("nth", nth).set("errno", errno)
+    }
+
+    /// Limits the memory that each process may have registered, as `ulimit -l` does on hardware.
+    pub fn locked_memory(bytes: u64) -> Self {
+        Self::new("locked-memory").set("limit", format_args!("{bytes}B"))
+    }
+
+    /// It starts this long after it is injected.
+    pub fn at(self, time: Duration) -> Self {
+        self.set_time("at", time)
+    }
+
+    /// It starts once this many packets have passed its target.
+    pub fn after_packets(self, count: u64) -> Self {
+        self.set("after_packets", count)
+    }
+
+    /// It starts once this many sends, writes, reads and atomics have passed its target.
+    pub fn after_requests(self, count: u64) -> Self {
+        self.set("after_requests", count)
+    }
+
+    /// It counts and affects only `"send"`, `"write"`, `"read"`, `"atomic"`, `"response"` or
+    /// `"management"` packets.
+    pub fn matching(self, packets: &str) -> Self {
+        self.set("matching", packets)
+    }
+
+    /// It ends this long after it has started.
+    pub fn lasting(self, time: Duration) -> Self {
+        self.set_time("for", time)
+    }
+
+    /// It ends after it has hit this many packets or calls, or after this many flaps.
+    pub fn times(self, count: u64) -> Self {
+        self.set("times", count)
+    }
+
+    /// It concerns the one queue pair with this number, or the queue with this handle.
+    pub fn number(self, number: u32) -> Self {
+        self.set("number", number)
+    }
+
+    /// Another series of random choices. The same seed makes the same ones.
+    pub fn seed(self, seed: u64) -> Self {
+        self.set("seed", seed)
+    }
+}
+
+/// As `softib fault add` takes it.
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let word = |text: &str| {
+            let is_plain = text.chars().all(|c| c.is_alphanumeric() || "-_.:%/".contains(c));
+            if is_plain { text.to_owned() } else { quoted(text) }
+        };
+        f.write_str(&word(&self.kind))?;
+        let (target, others): (Vec<_>, Vec<_>) =
+            self.settings.iter().partition(|(key, _)| key == "target");
+        target.iter().try_for_each(|(_, target)| write!(f, " {}", word(target)))?;
+        others.iter().try_for_each(|(key, value)| write!(f, " {}={}", word(key), word(value)))
+    }
+}

@@ -1,0 +1,207 @@
+//! Watching a queue pair for bugs that a fast adapter hides. Only `--explain` does it.
+
+use std::collections::VecDeque;
+use std::hash::Hasher;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI64, AtomicU32};
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHasher;
+use softib_device::memory::ProcessMemory;
+use softib_device::protocol::{Handle, NoteUnmapped};
+use softib_device::shared::{Body, Entry, Region};
+use softib_transport::{Access, Segment, Segments, SendWork, Status, pieces};
+use softib_wire::Operation;
+
+use super::poster::WorkQueues;
+use crate::explain::{self, Explanation, Level};
+use crate::{Uncancellable, lock};
+
+/// Of each request, this many bytes are watched.
+const WATCHED_BYTES: u32 = 256 << 10;
+const CHUNK: usize = 4096;
+
+const SENDS: usize = 0;
+const RECEIVES: usize = 1;
+
+/// How much a completion queue can take, and how much its audited queue pairs may put into it.
+pub(super) struct Room {
+    pub handle: Handle,
+    pub capacity: AtomicU32,
+    pub owed: AtomicI64,
+}
+
+struct Watched {
+    ticket: u32,
+    id: u64,
+    is_signaled: bool,
+    segments: Segments,
+    checksum: Option<u64>,
+    /// The count of what had reached the process when it was posted.
+    arrivals: u64,
+}
+
+#[derive(Default)]
+struct Outstanding {
+    sends: VecDeque<Watched>,
+    owed: [i64; 2],
+}
+
+pub(super) struct Audit {
+    memory: Arc<ProcessMemory>,
+    rooms: [Arc<Room>; 2],
+    outstanding: Mutex<Outstanding>,
+}
+
+/// The region of one of this process's buffers, and the buffer's address.
+fn locate(queues: &WorkQueues, range: Segment) -> Option<(Region, u64)> {
+    queues.session.as_owner().locate(queues.domain, range, Access::empty())
+}
+
+impl Audit {
+    pub fn new(memory: Arc<ProcessMemory>, rooms: [Arc<Room>; 2]) -> Box<Self> {
+        Box::new(Self { memory, rooms, outstanding: Mutex::default() })
+    }
+
+    /// Of the bytes as the adapter sees them. `None` if it cannot.
+    fn checksum(&self, queues: &WorkQueues, segments: &[Segment]) -> Option<u64> {
+        let (mut hasher, mut chunk) = (FxHasher::default(), [0; CHUNK]);
+        for piece in pieces(segments, 0, WATCHED_BYTES) {
+            let (region, start) = locate(queues, piece)?;
+            for offset in (0..piece.length as usize).step_by(CHUNK) {
+                let chunk = &mut chunk[..CHUNK.min(piece.length as usize - offset)];
+                self.memory.read(&[region.mapped], start + offset as u64, chunk).ok()?;
+                hasher.write(chunk);
+            }
+        }
+        Some(hasher.finish())
+    }
+
+    /// `free` unmaps a large block without calling the `munmap` that the library can see. It shows
+    /// only in that the program and the adapter no longer have the same bytes there.
+    fn check_mapping(&self, queues: &WorkQueues, range: Segment) -> Option<()> {
+        let (Region { mapped, .. }, start) = locate(queues, range)?;
+        let address = start.max(mapped.address);
+        let length = (start + u64::from(range.length))
+            .min(mapped.address + mapped.length)
+            .checked_sub(address)?
+            .min(CHUNK as u64);
+        let view = |extents: &[_]| {
+            let mut bytes = vec![0; length as usize];
+            self.memory.read(extents, address, &mut bytes).ok().map(|()| bytes)
+        };
+        // Another thread or a peer may be writing, but hardly so that all this holds by chance.
+        let differs = || {
+            let arrivals = queues.session.block.arrivals();
+            let [first, adapters, second] = [view(&[]), view(&[mapped]), view(&[])];
+            first == second && first != adapters && arrivals == queues.session.block.arrivals()
+        };
+        (differs() && differs())
+            .then(|| _ = queues.session.connection.call(&NoteUnmapped { address, length }))
+    }
+
+    fn owe(&self, outstanding: &mut Outstanding, side: usize, count: i64) -> i64 {
+        outstanding.owed[side] += count;
+        self.rooms[side].owed.fetch_add(count, Relaxed) + count
+    }
+
+    fn promise(&self, queues: &WorkQueues, outstanding: &mut Outstanding, side: usize) {
+        let (owed, room) = (self.owe(outstanding, side, 1), &self.rooms[side]);
+        let capacity = room.capacity.load(Relaxed);
+        if owed > capacity.into() {
+            explain::tell("room", room.handle, || {
+                Explanation {
+                level: Level::Warning,
+                what: format!("completion queue {} is too small for its queues", room.handle.0),
+                why: format!(
+                    "it has room for {capacity} entries, and {owed} signaled sends and receives are outstanding on it, the last on QP {:#x}; \
+                     it overruns if they complete before they are polled",
+                    queues.number.get()
+                ),
+                fix: "make it as large as the max_send_wr and max_recv_wr of all the queues that use it".into(),
+            }
+            });
+        }
+    }
+
+    /// Call before the adapter can see the request.
+    #[cold]
+    pub fn posting(&self, queues: &WorkQueues, ticket: u32, work: &SendWork, body: Body<'_>) {
+        let _guard = Uncancellable::begin();
+        let segments = match (body, work.opcode.operation()) {
+            (Body::Segments(segments), Operation::Send | Operation::Write) => segments,
+            _ => &[],
+        };
+        segments.iter().for_each(|&segment| _ = self.check_mapping(queues, segment));
+        let (arrivals, is_signaled) = (queues.session.block.arrivals(), queues.is_signaled(work));
+        let (checksum, outstanding) =
+            (self.checksum(queues, segments), &mut *lock(&self.outstanding));
+        outstanding.sends.push_back(Watched {
+            ticket,
+            id: work.id,
+            is_signaled,
+            segments: segments.into(),
+            checksum,
+            arrivals,
+        });
+        if is_signaled {
+            self.promise(queues, outstanding, SENDS);
+        }
+    }
+
+    #[cold]
+    pub fn posted_receive(&self, queues: &WorkQueues) {
+        self.promise(queues, &mut lock(&self.outstanding), RECEIVES);
+    }
+
+    #[cold]
+    pub fn polled(&self, queues: &WorkQueues, &Entry { completion, ticket, .. }: &Entry) {
+        let (_guard, outstanding) = (Uncancellable::begin(), &mut *lock(&self.outstanding));
+        if completion.kind.is_receive() {
+            self.owe(outstanding, RECEIVES, -i64::from(!queues.shares_receives));
+            return;
+        }
+        while let Some(sent) =
+            outstanding.sends.pop_front_if(|sent| ticket.wrapping_sub(sent.ticket) as i32 >= 0)
+        {
+            self.owe(outstanding, SENDS, -i64::from(sent.is_signaled));
+            if completion.status == Status::Success {
+                self.check_unchanged(queues, &sent);
+            }
+        }
+    }
+
+    /// Once anything has arrived, the program may know that its message did, or the adapter may have
+    /// been the one to write there.
+    fn check_unchanged(&self, queues: &WorkQueues, sent: &Watched) {
+        let is_unheard = || sent.arrivals == queues.session.block.arrivals();
+        let has_changed = || {
+            sent.checksum
+                .zip(self.checksum(queues, &sent.segments))
+                .is_some_and(|(then, now)| then != now)
+        };
+        if is_unheard() && has_changed() && is_unheard() {
+            explain::tell("changed", queues.handle, || {
+                Explanation {
+                level: Level::Warning,
+                what: format!("the buffer of the request with wr_id {} on QP {:#x} was changed before its completion", sent.id, queues.number.get()),
+                why: format!(
+                    "an adapter reads the {} bytes at {:#x} some time after the post, and again for a retry, so the peer may get the new ones",
+                    softib_transport::total_length(&sent.segments),
+                    sent.segments[0].address
+                ),
+                fix: "leave a buffer alone until its completion has been polled, or post with IBV_SEND_INLINE".into(),
+            }
+            });
+        }
+    }
+
+    /// For a queue pair whose work has been dropped.
+    pub fn clear(&self) {
+        let outstanding = std::mem::take(&mut *lock(&self.outstanding));
+        self.rooms
+            .iter()
+            .zip(outstanding.owed)
+            .for_each(|(room, owed)| _ = room.owed.fetch_sub(owed, Relaxed));
+    }
+}

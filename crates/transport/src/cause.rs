@@ -1,0 +1,76 @@
+//! What a check found when it failed. The adapter shows none of this, so it is only for people.
+
+use softib_wire::{Mtu, Operation, Pkey, Psn, Qpn, Service};
+
+use crate::{Access, SendOpcode, State};
+
+/// The checks of keys and ranges are the host's, which has its own record of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Unoffered(SendOpcode),
+    Malformed,
+    TooLong {
+        length: u64,
+        limit: u32,
+    },
+    NotOneWord {
+        length: u64,
+    },
+    WrongAnswer {
+        asked: Operation,
+        answer: Operation,
+    },
+    AnswerSize {
+        size: usize,
+        mtu: Mtu,
+    },
+
+    State(State),
+    Service {
+        sent: Service,
+        own: Service,
+    },
+    /// It came in by this port, which the queue pair's path does not use.
+    Path {
+        port: u8,
+    },
+    Pkey {
+        sent: Pkey,
+        own: Pkey,
+    },
+    Qkey {
+        sent: u32,
+        own: u32,
+    },
+    Ahead {
+        sent: Psn,
+        expected: Psn,
+    },
+    /// It was taken for a repeat, though nothing has arrived yet.
+    Behind {
+        sent: Psn,
+        expected: Psn,
+    },
+    NoReceive,
+    PacketSize {
+        size: usize,
+        mtu: Mtu,
+    },
+    NotEnabled {
+        needs: Access,
+        access: Access,
+    },
+    NoSharedQueue(Qpn),
+    ReadDepth(u8),
+    Misaligned {
+        address: u64,
+    },
+    /// It does not continue the message that is arriving, or its length is not the one announced.
+    OutOfPlace,
+    /// `needed` is what has arrived so far, with the room for a datagram's global route header.
+    ReceiveTooSmall {
+        id: u64,
+        room: u64,
+        needed: u32,
+    },
+}
