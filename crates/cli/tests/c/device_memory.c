@@ -65,7 +65,7 @@ BUFFER_CASE(region_of_device_memory_serves_peers_and_its_own_queue_pair) {
     EXPECT_OK(b->recv_cq, 4);
     COMPLETE(a, work_at(a, 5, IBV_WR_RDMA_READ, 1000, NULL, mr->rkey));
     CHECK_PATTERN(a->buffer + 4, 16, 3);
-    FAILS(a, b, work_at(a, 6, IBV_WR_RDMA_READ, 1000, (void *)1, mr->rkey), IBV_WC_REM_ACCESS_ERR);
+    BREAKS(a, b, work_at(a, 6, IBV_WR_RDMA_READ, 1000, (void *)1, mr->rkey), IBV_WC_REM_ACCESS_ERR);
 }
 
 CASE(region_must_fit_be_zero_based_and_be_on_the_same_adapter) {

@@ -51,7 +51,7 @@ CASE(explicit_region_brings_in_only_the_pages_that_are_used) {
     CHECK_EQ(count_resident(pages, 16 * SIZE), 0);
     use_in_every_way(a, b, pages + SIZE, mr, 1);
     CHECK_EQ(count_resident(pages, 16 * SIZE), SIZE / PAGE);
-    FAILS(a, b, work_at(a, 6, IBV_WR_RDMA_READ, 8, pages - 8, mr->rkey), IBV_WC_REM_ACCESS_ERR);
+    BREAKS(a, b, work_at(a, 6, IBV_WR_RDMA_READ, 8, pages - 8, mr->rkey), IBV_WC_REM_ACCESS_ERR);
 }
 
 CASE(implicit_region_covers_later_mappings_the_heap_and_adopted_pages) {
@@ -60,7 +60,7 @@ CASE(implicit_region_covers_later_mappings_the_heap_and_adopted_pages) {
     use_in_every_way(a, b, map_pages(SIZE), mr, 10);
     use_in_every_way(a, b, MUST(malloc(SIZE)), mr, 20);
     use_in_every_way(a, b, b->buffer, mr, 30);
-    FAILS(a, b, work_at(a, 6, IBV_WR_RDMA_READ, 8, NULL, mr->rkey), IBV_WC_REM_ACCESS_ERR);
+    BREAKS(a, b, work_at(a, 6, IBV_WR_RDMA_READ, 8, NULL, mr->rkey), IBV_WC_REM_ACCESS_ERR);
     OK(ibv_dereg_mr(mr));
 }
 
@@ -78,9 +78,9 @@ CASE(region_follows_what_is_mapped_under_it) {
     /* A hole of one page is too small for anything that the library maps meanwhile. */
     uint8_t *hole = pages + PAGE;
     OK(munmap(hole, PAGE));
-    FAILS(a, b, work_at(a, 7, IBV_WR_RDMA_WRITE, 8, hole, mr->rkey), IBV_WC_REM_ACCESS_ERR);
-    FAILS(a, b, work_at(a, 8, IBV_WR_RDMA_READ, 8, hole, mr->rkey), IBV_WC_REM_ACCESS_ERR);
-    FAILS(b, a, with_local(work(b, 9, IBV_WR_RDMA_WRITE, 8), hole, mr->lkey), IBV_WC_LOC_PROT_ERR);
+    BREAKS(a, b, work_at(a, 7, IBV_WR_RDMA_WRITE, 8, hole, mr->rkey), IBV_WC_REM_ACCESS_ERR);
+    BREAKS(a, b, work_at(a, 8, IBV_WR_RDMA_READ, 8, hole, mr->rkey), IBV_WC_REM_ACCESS_ERR);
+    BREAKS(b, a, with_local(work(b, 9, IBV_WR_RDMA_WRITE, 8), hole, mr->lkey), IBV_WC_LOC_PROT_ERR);
     map_over(hole, PAGE, PROT_READ | PROT_WRITE);
     use_in_every_way(a, b, pages, mr, 30);
 }

@@ -1,7 +1,7 @@
 /* Re-registration, and zero-based and null regions. */
 #include "support.h"
 
-#define DENIED(a, b, request) FAILS(a, b, request, IBV_WC_REM_ACCESS_ERR)
+#define DENIED(a, b, request) BREAKS(a, b, request, IBV_WC_REM_ACCESS_ERR)
 
 BUFFER_CASE(reregistration_changes_the_rights) {
     PAIR(a, b);

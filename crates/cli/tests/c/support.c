@@ -7,8 +7,6 @@
 #include <sys/socket.h>
 #include <time.h>
 
-#define HANG_SECONDS 30
-
 enum buffer_kind buffer_kind;
 
 static struct test_case {

@@ -100,6 +100,8 @@ __attribute__((format(printf, 1, 2))) void note(const char *format, ...);
 
 /* How long anything that should happen may take on a busy machine. */
 #define PATIENCE_SECONDS 10
+/* How long a whole case may take. */
+#define HANG_SECONDS 30
 
 #define AWAIT(condition)                                                                           \
     for (double since_ = now(); !(condition);)                                                     \
@@ -285,7 +287,7 @@ void deliver(const char *at, struct end *from, struct end *to);
 /* Sends one message and checks that it is the next to arrive, intact. */
 #define DELIVER(from, to) deliver(HERE, from, to)
 /* Posts a request that must fail, and connects the ends again. */
-#define FAILS(from, to, request, status)                                                           \
+#define BREAKS(from, to, request, status)                                                          \
     ({                                                                                             \
         struct work failing_ = (request);                                                          \
         POST(from, failing_);                                                                      \

@@ -51,7 +51,7 @@ static struct work write_through(struct end *a, uint32_t key) {
     return work_at(a, 1, IBV_WR_RDMA_WRITE, LENGTH, (char *)a->peer.buffer + AT, key);
 }
 
-#define DENIED(a, b, request) FAILS(a, b, request, IBV_WC_REM_ACCESS_ERR)
+#define DENIED(a, b, request) BREAKS(a, b, request, IBV_WC_REM_ACCESS_ERR)
 #define EACH_TYPE(type) for (enum ibv_mw_type type = IBV_MW_TYPE_1; type <= IBV_MW_TYPE_2; type++)
 
 BUFFER_CASE(window_grants_its_bytes_and_its_rights_and_no_more) {
@@ -75,7 +75,7 @@ BUFFER_CASE(window_grants_its_bytes_and_its_rights_and_no_more) {
         DENIED(a, b, write_through(a, mr->rkey));
         DENIED(a, b, write_through(a, bound(b, type, part_of(mr, IBV_ACCESS_REMOTE_READ))->rkey));
         DENIED(a, b, write_through(a, MUST(ibv_alloc_mw(b->pd, type))->rkey));
-        FAILS(b, a, with_local(work(b, 6, IBV_WR_RDMA_WRITE, 8), start, key), IBV_WC_LOC_PROT_ERR);
+        BREAKS(b, a, with_local(work(b, 6, IBV_WR_RDMA_WRITE, 8), start, key), IBV_WC_LOC_PROT_ERR);
         CHECK(start[-1] == 0 && start[LENGTH] == 0);
     }
 }
@@ -145,11 +145,11 @@ CASE(bad_binding_gives_mw_bind_err_and_stops_the_queue_pair) {
         }
     }
     struct ibv_mw_bind_info good = part_of(mr, REMOTE_ACCESS);
-    FAILS(b, a, binding(bound(b, IBV_MW_TYPE_2, good), good), IBV_WC_MW_BIND_ERR);
-    FAILS(b, a, binding(MUST(ibv_alloc_mw(other, IBV_MW_TYPE_2)), good), IBV_WC_MW_BIND_ERR);
+    BREAKS(b, a, binding(bound(b, IBV_MW_TYPE_2, good), good), IBV_WC_MW_BIND_ERR);
+    BREAKS(b, a, binding(MUST(ibv_alloc_mw(other, IBV_MW_TYPE_2)), good), IBV_WC_MW_BIND_ERR);
     struct work foreign_key = binding(MUST(ibv_alloc_mw(b->pd, IBV_MW_TYPE_2)), good);
     foreign_key.wr.bind_mw.rkey = b->mr->rkey;
-    FAILS(b, a, foreign_key, IBV_WC_MW_BIND_ERR);
+    BREAKS(b, a, foreign_key, IBV_WC_MW_BIND_ERR);
     COMPLETE(a, work(a, 1, IBV_WR_RDMA_WRITE, 8));
 }
 
@@ -221,7 +221,7 @@ CASE(only_the_current_key_of_type_2_can_be_invalidated) {
     const uint32_t keys[] = {0, b->mr->rkey, bound(b, IBV_MW_TYPE_1, info)->rkey, good ^ 1};
     for (int i = 0; i < COUNT(keys); i++) {
         note("key %d", i);
-        FAILS(b, a, invalidation(b, IBV_WR_LOCAL_INV, keys[i], 0), IBV_WC_MW_BIND_ERR);
+        BREAKS(b, a, invalidation(b, IBV_WR_LOCAL_INV, keys[i], 0), IBV_WC_MW_BIND_ERR);
         RECEIVE(b, 2, 100);
         POST(a, invalidation(a, IBV_WR_SEND_WITH_INV, keys[i], 8));
         EXPECT(b->recv_cq, 2, IBV_WC_LOC_ACCESS_ERR);
