@@ -41,7 +41,8 @@ impl SoftQueuePair {
             } else {
                 usable(setup.capacity.receive)
             },
-            ..setup.capacity
+            // Some also send that segment's worth inline without having asked.
+            inline: setup.capacity.inline.max(size_of::<Segment>() as u32),
         };
         let created = context.call(&CreateQueuePair {
             domain: domain.handle,

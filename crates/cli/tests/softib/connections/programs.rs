@@ -75,6 +75,7 @@ fn the_examples_of_librdmacm_run() {
         ("ucmatose -m -P ib", "& -s 127.1.0.2", "return status 0"),
         ("udaddy", "& -s 127.1.0.2", "return status 0"),
         ("rdma_server", "rdma_client -s 127.1.0.2", "end 0"),
+        ("rdma_xserver", "rdma_xclient -s 127.1.0.2", "end 0"),
     ]);
 }
 
