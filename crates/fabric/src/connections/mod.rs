@@ -14,6 +14,7 @@ use std::time::Instant;
 use rustc_hash::{FxHashMap, FxHashSet};
 use softib_device::protocol::{CmOption, CreateCmId, Ends, Handle, PortSpace, SetCmOption};
 use softib_device::{Errno, Error, Result};
+use softib_transport::Random;
 use softib_transport::cm::{self, Path};
 use softib_wire::{Guid, Service};
 
@@ -114,7 +115,7 @@ impl Id {
 pub struct Connections {
     manager: cm::Manager,
     ids: FxHashMap<Handle, Id>,
-    last_handle: u32,
+    random: Random,
     by_connection: FxHashMap<cm::Id, Handle>,
     by_queue_pair: FxHashMap<Handle, Handle>,
     channels: FxHashMap<Handle, Channel>,
@@ -126,11 +127,11 @@ pub struct Connections {
 }
 
 impl Connections {
-    /// Ids and channels have handles of their own.
+    /// Ids and channels have handles of their own. Whoever knows one may use it, as a forked child
+    /// must, so they are drawn at random: a mistaken command then finds nobody else's.
     fn fresh_handle(&mut self) -> Handle {
         loop {
-            self.last_handle = self.last_handle % u32::MAX + 1;
-            let handle = Handle(self.last_handle);
+            let handle = Handle(self.random.draw().max(1));
             if !self.ids.contains_key(&handle) && !self.channels.contains_key(&handle) {
                 return handle;
             }
