@@ -334,7 +334,7 @@ CASE(deregistration_does_not_bring_unmapped_pages_back) {
 }
 
 CASE(thousands_of_regions_work_with_a_bounded_number_of_mappings) {
-    enum { REGIONS = 2500, MOST_ADOPTED = 1024 };
+    enum { REGIONS = 2500, MOST_ADOPTED = 256 };
     static struct ibv_mr *mrs[REGIONS];
     PAIR(a, b);
     /* The gaps keep neighbouring ranges from merging into one mapping. */

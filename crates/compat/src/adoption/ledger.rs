@@ -13,6 +13,12 @@ use super::{Open, Pages, eligibility, fork, overlap, pages_around, swap};
 const MAX_ADOPTIONS: usize = 1024;
 const MAX_ADOPTED_BYTES: usize = 64 << 30;
 
+/// Each adoption also reads about all the others in `/proc`, so the later ones must be worth more.
+fn may_follow(adoptions: usize, len: usize) -> bool {
+    const OF_ANY_SIZE: usize = 256;
+    adoptions < (len >> 10).clamp(OF_ANY_SIZE, MAX_ADOPTIONS)
+}
+
 struct Adoption {
     pages: SharedPages,
     inode: u64,
@@ -116,7 +122,7 @@ impl Open<'_> {
 
     fn has_room(&self, len: usize) -> bool {
         let adoptions = &self.ledger.adoptions;
-        adoptions.len() < MAX_ADOPTIONS
+        may_follow(adoptions.len(), len)
             && adoptions.values().map(|adoption| adoption.len).sum::<usize>() + len
                 <= MAX_ADOPTED_BYTES
     }
@@ -237,5 +243,16 @@ impl Open<'_> {
             placements.values().map(|placement| placement.adoption).collect();
         adoptions.retain(|id, adoption| adoption.regions > 0 || placed.contains(id));
         Some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn larger_ranges_are_adopted_for_longer_but_not_for_ever() {
+        let most = |len| (0..).take_while(|&adoptions| may_follow(adoptions, len)).count();
+        assert_eq!([4 << 10, 512 << 10, 1 << 20, 1 << 30].map(most), [256, 512, 1024, 1024]);
     }
 }
