@@ -42,7 +42,7 @@ struct Client {
     pid: u32,
     death: Option<OwnedFd>,
     greeted: bool,
-    /// It could not be answered. Its commands are ignored while its objects are destroyed.
+    /// It could not be understood or answered. Its commands are ignored while its objects are destroyed.
     evicted: bool,
     holds: bool,
     process: Option<Handle>,
@@ -91,6 +91,15 @@ fn report(contents: &impl serde::Serialize) -> Result<Message> {
     let json =
         serde_json::to_vec(contents).map_err(|error| Error::new(Errno::IO, error.to_string()))?;
     Ok(Message::reply(&()).with_descriptors([protocol::file_of(&json)?]))
+}
+
+/// Refuses a client's first command, whether or not that has come yet.
+fn turn_away(socket: OwnedFd, buffer: &mut [u8]) {
+    // Closing with a command unread would reset the connection, and the refusal would be lost.
+    let _ = rustix::net::shutdown(&socket, rustix::net::Shutdown::Read);
+    let _ = protocol::receive(&socket, buffer);
+    let error = Error::new(Errno::MFILE, "the fabric's daemon has too many files open");
+    let _ = protocol::send(&socket, &Message::refusal(&error));
 }
 
 impl Daemon {
@@ -171,7 +180,9 @@ impl Daemon {
             Ok(socket) => socket,
             Err(Errno::MFILE | Errno::NFILE) => {
                 self.spare = None;
-                drop(rustix::net::accept_with(&self.listener, flags));
+                if let Ok(socket) = rustix::net::accept_with(&self.listener, flags) {
+                    turn_away(socket, &mut self.buffer);
+                }
                 self.spare = self.listener.try_clone().ok();
                 return;
             }
@@ -206,6 +217,7 @@ impl Daemon {
         match protocol::receive(socket, &mut self.buffer) {
             Ok(request) => self.start(Job::Command { client: id, request }),
             Err(Errno::AGAIN) => {}
+            Err(Errno::PROTO) => self.evict(id),
             Err(_) => self.disconnect(id),
         }
     }

@@ -8,6 +8,7 @@ use softib_device::memory::Probe;
 use softib_device::protocol::{self, *};
 use softib_device::shared::EventMask;
 use softib_provider::soft::Connection;
+use softib_wire::Service;
 
 use crate::support::{Sandbox, eventually, start_pair};
 
@@ -43,6 +44,13 @@ fn attached(sandbox: &Sandbox) -> (Connection, Handle) {
     (connection, context)
 }
 
+/// A connection id, after its channel.
+fn new_id(connection: &Connection) -> (Handle, Handle) {
+    let channel = connection.call(&CreateCmChannel {}).unwrap();
+    let id = CreateCmId { channel, space: PortSpace::Tcp, service: Service::Rc, detailed: true };
+    (channel, connection.call(&id).unwrap())
+}
+
 fn assert_still_serves(sandbox: &Sandbox) {
     let [server, client] = start_pair("ibv_rc_pingpong -n 10", |words| sandbox.run(&[], words));
     assert!(client.finish().status.success() && server.finish().status.success());
@@ -72,6 +80,19 @@ fn the_objects_of_another_client_are_out_of_reach() {
     assert_eq!(other.call(&CloseContext { context }).unwrap_err().errno, Errno::INVAL);
     owner.call(&Destroy { object: domain }).unwrap();
     assert_eq!(owner.call(&Destroy { object: domain }).unwrap_err().errno, Errno::NOENT);
+}
+
+#[test]
+fn guesses_find_no_connection_id_or_channel_of_another_client() {
+    let sandbox = Sandbox::with_fabric();
+    let [(owner, _), (other, _)] = [(); 2].map(|()| attached(&sandbox));
+    let [(_, id), (own_channel, own_id)] = [&owner, &other].map(new_id);
+    let near = |own: Handle| (1..100).flat_map(move |step| [step, own.0.wrapping_sub(step)]);
+    for guess in near(own_id).map(Handle).filter(|guess| ![own_channel, own_id].contains(guess)) {
+        assert_eq!(other.call(&DestroyCmId { id: guess }).unwrap_err().errno, Errno::NOENT);
+        assert!(other.call(&DestroyCmChannel { channel: guess }).is_err());
+    }
+    owner.call(&DestroyCmId { id }).unwrap();
 }
 
 #[test]
@@ -112,18 +133,48 @@ fn random_commands_are_answered_and_leave_nothing_behind() {
         (CreateEventQueue::CODE, size_of::<CreateEventQueue>()),
         (MapEvents::CODE, size_of::<MapEvents>()),
         (VendorCall::CODE, size_of::<VendorCall>()),
+        (CreateCmChannel::CODE, size_of::<CreateCmChannel>()),
+        (TakeCmEvent::CODE, size_of::<TakeCmEvent>()),
+        (CreateCmId::CODE, size_of::<CreateCmId>()),
+        (MoveCmId::CODE, size_of::<MoveCmId>()),
+        (SetCmOption::CODE, size_of::<SetCmOption>()),
+        (Bind::CODE, size_of::<Bind>()),
+        (ResolveAddress::CODE, size_of::<ResolveAddress>()),
+        (ResolveRoute::CODE, size_of::<ResolveRoute>()),
+        (SetPaths::CODE, size_of::<SetPaths>()),
+        (Listen::CODE, size_of::<Listen>()),
+        (Connect::CODE, size_of::<Connect>()),
+        (Accept::CODE, size_of::<Accept>()),
+        (Establish::CODE, size_of::<Establish>()),
+        (Reject::CODE, size_of::<Reject>()),
+        (Delay::CODE, size_of::<Delay>()),
+        (HandOff::CODE, size_of::<HandOff>()),
+        (Disconnect::CODE, size_of::<Disconnect>()),
+        (NoticeTraffic::CODE, size_of::<NoticeTraffic>()),
+        (ProposeAlternate::CODE, size_of::<ProposeAlternate>()),
+        (AnswerAlternate::CODE, size_of::<AnswerAlternate>()),
+        (ArmAlternate::CODE, size_of::<ArmAlternate>()),
+        (Manage::CODE, size_of::<Manage>()),
+        (QueryTransition::CODE, size_of::<QueryTransition>()),
+        (Join::CODE, size_of::<Join>()),
+        (Leave::CODE, size_of::<Leave>()),
+        (PostCmEvent::CODE, size_of::<PostCmEvent>()),
+        (NoticeMigration::CODE, size_of::<NoticeMigration>()),
         (999, 8),
     ];
     let (mut random, mut accepted) = (fastrand::Rng::with_seed(1), 0);
     for _ in 0..30 {
         let (connection, context) = attached(&sandbox);
-        for _ in 0..1000 {
+        let (channel, id) = new_id(&connection);
+        for _ in 0..3000 {
             let (code, size) = random.choice(commands).unwrap();
             let size = if random.u8(..20) == 0 { random.usize(..100) } else { size };
             // Mostly values that may be handles, so that commands get past the first check.
-            let mut word = || match random.u8(..8) {
+            let mut word = || match random.u8(..10) {
                 0 => random.u32(..),
                 1..4 => 0,
+                4 => channel.0,
+                5 => id.0,
                 _ => context.0 + random.u32(..3) * random.u32(..4),
             };
             let core = (0..size).flat_map(|_| word().to_ne_bytes()).take(size).collect();
@@ -134,5 +185,21 @@ fn random_commands_are_answered_and_leave_nothing_behind() {
         }
     }
     assert!(accepted > 500, "{accepted}");
+    assert_still_serves(&sandbox);
+    assert_eq!(sandbox.status().cm_ids, 0);
+}
+
+#[test]
+fn bytes_that_are_no_command_end_that_connection_alone() {
+    let (sandbox, mut random) = (Sandbox::with_fabric(), fastrand::Rng::with_seed(1));
+    let (bystander, context) = attached(&sandbox);
+    for len in [1, 15, 16, 17, 4096, MAX_MESSAGE_LEN + 1] {
+        let (connection, mut bytes) = (attached(&sandbox).0, vec![0; len]);
+        random.fill(&mut bytes);
+        assert_eq!(rustix::io::write(&connection, &bytes), Ok(len));
+        assert_eq!(connection.call(&Hello::this_version()).unwrap_err().errno, Errno::IO);
+        bystander.call(&CreateDomain { context }).unwrap();
+    }
+    drop(bystander);
     assert_still_serves(&sandbox);
 }

@@ -64,7 +64,11 @@ impl Connection {
 
     pub fn send(&self, request: Message) -> Result<Message> {
         let serial = self.last_serial.fetch_add(1, Relaxed);
-        protocol::send(&self.socket, &Message { serial, ..request }).map_err(socket_failure)?;
+        match protocol::send(&self.socket, &Message { serial, ..request }) {
+            // A daemon that turns a connection away leaves its reason as the first reply.
+            Err(Errno::PIPE) if serial == 0 => {}
+            sent => sent.map_err(socket_failure)?,
+        }
 
         let mut inbox = lock(&self.inbox);
         loop {

@@ -56,3 +56,11 @@ CASE(a_program_that_reads_no_replies_sees_its_adapter_fail) {
     expect_fatal(a->context);
     EXPECT_FLUSHED(d->recv_cq, 1);
 }
+
+CASE(a_program_that_writes_nonsense_to_its_socket_sees_its_adapter_fail) {
+    PAIR(a, d);
+    RECEIVE(d, 1, 8);
+    CHECK_EQ(write(command_socket(), "nonsense", 8), 8);
+    expect_fatal(a->context);
+    EXPECT_FLUSHED(d->recv_cq, 1);
+}
