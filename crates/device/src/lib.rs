@@ -15,4 +15,7 @@ pub mod memory;
 pub mod protocol;
 pub mod shared;
 
+// The shared queues take their atomics from here, so that `softib-models` can give them others.
+use std::sync::atomic;
+
 pub use error::{Errno, Error, Result};

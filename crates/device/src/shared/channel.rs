@@ -2,13 +2,13 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
 use super::Window;
 use super::window::Block;
+use crate::atomic::AtomicU32;
 use crate::protocol::Handle;
 use crate::{Error, Result};
 

@@ -5,13 +5,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use softib_transport::Completion;
 use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 
 use super::Window;
 use super::window::Block;
+use crate::atomic::{AtomicU32, AtomicU64, fence};
 use crate::{Errno, Error, Result};
 
 const ARMED_FOR_ANY: u32 = 1;

@@ -1,7 +1,6 @@
 //! A ring of events, laid out like the event queue of a Hermon adapter.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
 use zerocopy::TryFromBytes;
@@ -9,6 +8,7 @@ use zerocopy::TryFromBytes;
 use super::window::Block;
 use super::{Counter, EventKind, QueuedEvent, Window};
 use crate::Result;
+use crate::atomic::AtomicU32;
 
 const ENTRY_LEN: usize = 32;
 

@@ -4,13 +4,13 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use rustix::fs::{FallocateFlags, Mode, OFlags};
 use softib_transport::{Access, Segment};
 
 use super::Window;
 use super::window::{Block, sealed_file};
+use crate::atomic::{AtomicU32, AtomicU64, fence};
 use crate::memory::Extent;
 use crate::protocol::Handle;
 use crate::{Error, Result};

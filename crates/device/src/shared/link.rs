@@ -1,7 +1,6 @@
 //! What a poster records of its work on one link, for the daemon to account for or to finish.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use softib_transport::{Footprint, Traffic};
@@ -9,6 +8,7 @@ use softib_transport::{Footprint, Traffic};
 use super::Window;
 use super::window::Block;
 use crate::Result;
+use crate::atomic::AtomicU64;
 
 shared! {
     struct Header {

@@ -39,7 +39,7 @@ pub use link::{Intent, Link, Tally};
 pub use process::{Hazard, ProcessBlock};
 pub use receive_queue::{Claimant, Offer, ReceiveQueue};
 pub use send_queue::{Body, Need, Posted, SendQueue, Takeover};
-pub use window::{Arena, Window};
+pub use window::{Arena, Shared, Window};
 
 /// A copy of a queue entry's segments.
 pub type SegmentList =

@@ -1,12 +1,12 @@
 //! What each process shows the daemon: its doorbell, and the keys that it is using right now.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use super::Window;
 use super::window::Block;
 use crate::Result;
+use crate::atomic::AtomicU64;
 
 const HAZARDS: usize = 32;
 const BELL_WORDS: usize = ProcessBlock::BELLS as usize / 64;

@@ -6,7 +6,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use softib_transport::Segment;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -14,6 +13,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::window::Block;
 use super::{SegmentList, Window};
 use crate::Result;
+use crate::atomic::{AtomicU32, AtomicU64};
 use crate::protocol::{Handle, QueueSize};
 
 shared! {

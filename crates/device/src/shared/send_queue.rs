@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use softib_transport::{Segment, SendFlags, SendWork, State};
 use zerocopy::TryFromBytes;
@@ -10,6 +9,7 @@ use zerocopy::TryFromBytes;
 use super::window::Block;
 use super::{SegmentList, Window};
 use crate::Result;
+use crate::atomic::{AtomicU32, AtomicU64, fence};
 use crate::protocol::{Handle, QueueSize};
 
 shared! {
