@@ -9,6 +9,7 @@ mod libraries;
 mod management;
 mod misbehaviour;
 mod provider;
+mod reliability;
 mod roce;
 mod support;
 mod survival;

@@ -1,0 +1,39 @@
+//! Runs the C programs in `tests/c/reliability`, each case on a fabric of its own.
+
+use super::programs::compile;
+use super::{assert_nothing_is_left, run_case};
+use crate::support::{MODES, Sandbox, stdout};
+
+fn check(name: &str, modes: &[&[&str]]) {
+    let folder = Sandbox::new();
+    let program = compile("reliability", name, folder.path());
+    let cases = stdout(folder.command(&program).arg("--list"));
+    assert!(!cases.is_empty());
+    for (case, mode) in cases.lines().flat_map(|case| modes.iter().map(move |mode| (case, mode))) {
+        let sandbox = Sandbox::with_fabric();
+        run_case(&sandbox, &mut sandbox.run(mode, &[&program, case]));
+        if !case.contains("daemon_is_killed") {
+            assert_nothing_is_left(&sandbox);
+        }
+    }
+}
+
+#[test]
+fn limits() {
+    check("limits", &MODES[..1]);
+}
+
+#[test]
+fn scribbling() {
+    check("scribbling", &MODES[..2]);
+}
+
+#[test]
+fn shortages() {
+    check("shortages", &MODES[..1]);
+}
+
+#[test]
+fn threads() {
+    check("threads", &MODES[..2]);
+}
