@@ -17,3 +17,5 @@ pub mod protocol;
 pub mod shared;
 
 pub use error::{ERRNO_NAMES, Errno, Error, Result, errno_name};
+// The shared queues take their atomics from here, so that `softib-models` can give them others.
+use std::sync::atomic;
