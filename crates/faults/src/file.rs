@@ -28,6 +28,9 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<(usize, Fault)>, Error> {
         )));
     }
     let source = text::decode(bytes);
+    if source.trim().is_empty() {
+        return Err(Error::new("the file is empty"));
+    }
     let (document, file) = (text::parse_toml(&source)?.into_inner(), Source(&source));
     // Before the other keys, since a later version's would hide the real cause.
     if let Some(version) = document.get("version")

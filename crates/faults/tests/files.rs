@@ -112,5 +112,6 @@ fn a_mistake_gets_its_line_and_its_cause() {
         error("[fault]\nkind = 'loss'"),
         "line 1: each fault starts with [[fault]], in double brackets"
     );
+    assert_eq!(error("\n"), "the file is empty");
     assert_eq!(error(&" ".repeat(2 << 20)), "a fault file may have at most 1 MiB");
 }

@@ -246,10 +246,7 @@ const NAMES: &[&str] = event_names! {
 
 entry! {
     control fn rdma_create_event_channel() -> Object<Channel> {
-        let inner = crate::provider().create_cm_channel().map_err(|error| match error.errno {
-            Errno::NOENT | Errno::CONNREFUSED | Errno::IO => Error { errno: Errno::NODEV, ..error },
-            _ => error,
-        })?;
+        let inner = crate::provider().create_cm_channel()?;
         let fd = inner.descriptor().as_raw_fd();
         Object::create(|token| {
             lock(&CHANNELS).insert(fd, Arc::new(Mutex::new((inner.clone(), token))));

@@ -21,7 +21,7 @@ shared! {
         hazards: [HazardSlot; HAZARDS],
 /// The daemon has stopped serving the process, which is to act as if the daemon had died.
 evicted: AtomicU64,
-        /// Packets that have brought the process something, if it gets explanations.
+        /// How often the process has heard from a peer, if it gets explanations.
         arrivals: AtomicU64,
         /// A bit for each word of `bells` that has one set.
         summary: [AtomicU64; BELL_WORDS / 64],

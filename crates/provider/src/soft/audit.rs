@@ -158,6 +158,7 @@ impl Audit {
     pub fn polled(&self, queues: &WorkQueues, &Entry { completion, ticket, .. }: &Entry) {
         let (_guard, outstanding) = (Uncancellable::begin(), &mut *lock(&self.outstanding));
         if completion.kind.is_receive() {
+            queues.session.block.count_arrival();
             self.owe(outstanding, RECEIVES, -i64::from(!queues.shares_receives));
             return;
         }

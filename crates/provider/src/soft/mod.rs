@@ -152,7 +152,15 @@ impl Provider for Soft {
     }
 
     fn create_cm_channel(&self) -> Result<Arc<dyn CmChannel>> {
-        self.session()?.admit(Verb::CreateCmChannel, Handle::NONE)?;
+        // As on a machine with no RDMA device.
+        let session = self.session().map_err(|error| {
+            if context::is_gone(error.errno) {
+                Error { errno: Errno::NODEV, ..error }
+            } else {
+                error
+            }
+        })?;
+        session.admit(Verb::CreateCmChannel, Handle::NONE)?;
         Ok(Arc::new(cm::SoftCmChannel::create(self)?))
     }
 

@@ -180,11 +180,11 @@ CASE(an_adapter_is_removed_and_added) {
 
 CASE(loss_takes_a_share_of_datagrams_and_a_seed_takes_the_same) {
     DATAGRAM_PAIR(a, b);
-    struct numbers first = send_numbers(a, b, "loss softib1:1 probability=25% seed=7");
+    struct numbers first = send_numbers(a, b, "loss softib0:1 probability=25% seed=7");
     CHECK(first.count > DATAGRAMS / 2 && first.count < DATAGRAMS * 9 / 10);
     CHECK_EQ(total("discards"), DATAGRAMS - first.count);
-    struct numbers again = send_numbers(a, b, "loss softib1:1 probability=25% seed=7");
-    struct numbers other = send_numbers(a, b, "loss softib1:1 probability=25% seed=8");
+    struct numbers again = send_numbers(a, b, "loss softib0:1 probability=25% seed=7");
+    struct numbers other = send_numbers(a, b, "loss softib0:1 probability=25% seed=8");
     CHECK(memcmp(&first, &again, sizeof first) == 0 && memcmp(&first, &other, sizeof first) != 0);
 }
 

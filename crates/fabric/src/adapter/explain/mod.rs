@@ -136,7 +136,9 @@ impl Adapters {
         {
             self.explain_loss(sender, Route::default(), headers, |_| Reason::Misdirected(target));
         }
-        if operation != softib_wire::Operation::Acknowledge {
+        // What a process sends to itself tells it nothing until it polls the receive, which it counts.
+        let is_news = operation.is_response() || self.owner_of(sender) != self.owner_of(target);
+        if is_news && operation != softib_wire::Operation::Acknowledge {
             self.processes[&self.queue_pairs[&target].home.process].block.count_arrival();
         }
     }
