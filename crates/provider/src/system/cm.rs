@@ -17,7 +17,7 @@ use zerocopy::TryFromBytes;
 
 use super::abi::*;
 use super::context::foreign;
-use super::library::{Connections, Object, Verbs, check, set_nonblocking, unless_empty};
+use super::library::{Connections, Object, Verbs, check, check_ready, set_nonblocking};
 use super::queue_pair::SystemQueuePair;
 use crate::abi::verbs::{self, ibv_qp_attr};
 use crate::cm::*;
@@ -179,12 +179,10 @@ impl CmChannel for SystemCmChannel {
         let (library, mut event) = (self.line.library, null_mut());
         // SAFETY: the usual rules, and the event is acknowledged only after it has been read.
         self.line.object.with(|channel| unsafe {
-            while unless_empty(check(
+            while check_ready(
                 "read a connection's event",
                 (library.rdma_get_cm_event)(channel, &mut event),
-            ))?
-            .is_some()
-            {
+            )? {
                 let known = self.translate(&*event);
                 (library.rdma_ack_cm_event)(event);
                 if !matches!(known, Ok(None)) {

@@ -11,7 +11,7 @@ use zerocopy::TryFromBytes;
 
 use super::abi::{ibv_comp_channel, ibv_cq};
 use super::context::{SystemContext, foreign};
-use super::library::{Object, check, set_nonblocking, unless_empty};
+use super::library::{Object, check, check_ready, set_nonblocking};
 use crate::abi::verbs::ibv_wc;
 use crate::{Channel, CompletionQueue, Errno, Error, Reported, Result, lock};
 
@@ -51,11 +51,11 @@ impl Channel for SystemChannel {
         let (verbs, mut queue, mut token) = (self.context.device.verbs, null_mut(), 0);
         // SAFETY: the usual rules. The queue cannot be destroyed until its event is acknowledged.
         self.object.with(|channel| unsafe {
-            let event = unless_empty(check(
-                "read a completion event",
-                (verbs.ibv_get_cq_event)(channel, &mut queue, &mut token),
-            ))?;
-            Ok(event.inspect(|()| (verbs.ibv_ack_cq_events)(queue, 1)).map(|()| token))
+            let code = (verbs.ibv_get_cq_event)(channel, &mut queue, &mut token);
+            Ok(check_ready("read a completion event", code)?.then(|| {
+                (verbs.ibv_ack_cq_events)(queue, 1);
+                token
+            }))
         })
     }
 

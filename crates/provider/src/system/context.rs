@@ -12,7 +12,7 @@ use softib_wire::Guid;
 use super::abi::{ibv_context, ibv_context_ops, ibv_cq, ibv_qp, ibv_srq};
 use super::completion_queue::{SystemChannel, SystemCompletionQueue};
 use super::domain::SystemDomain;
-use super::library::{Object, Verbs, check, set_nonblocking, unless_empty};
+use super::library::{Object, Verbs, check, check_ready, set_nonblocking};
 use super::port::{SystemPort, query_port};
 use crate::abi::verbs::{EVENTS, PORT_EVENTS, Subject, ibv_async_event, ibv_device_attr};
 use crate::{
@@ -183,13 +183,10 @@ impl Context for SystemContext {
             let mut event = ibv_async_event { element: 0, event_type: 0 };
             // SAFETY: the usual rules, and the event is acknowledged only after it has been read.
             unsafe {
-                let Some(()) = unless_empty(check(
-                    "read an event",
-                    (verbs.ibv_get_async_event)(pointer, &mut event),
-                ))?
-                else {
+                if !check_ready("read an event", (verbs.ibv_get_async_event)(pointer, &mut event))?
+                {
                     return Ok(None);
-                };
+                }
                 let known = Self::translate(&event);
                 (verbs.ibv_ack_async_event)(&mut event);
                 if known.is_some() {

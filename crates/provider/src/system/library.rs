@@ -119,11 +119,11 @@ pub fn check(action: &str, code: c_int) -> Result<()> {
     Err(Error::during(action)(if is_absent { Errno::OPNOTSUPP } else { errno }))
 }
 
-/// For a call that would have had to wait.
-pub fn unless_empty(outcome: Result<()>) -> Result<Option<()>> {
-    match outcome {
-        Err(Error { errno: Errno::AGAIN, .. }) => Ok(None),
-        outcome => outcome.map(Some),
+/// Like [`check`], and false if the call would have had to wait, which then allocates no error.
+pub fn check_ready(action: &str, code: c_int) -> Result<bool> {
+    match code == -1 && last_errno() == Errno::AGAIN {
+        true => Ok(false),
+        false => check(action, code).map(|()| true),
     }
 }
 

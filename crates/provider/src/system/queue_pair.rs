@@ -1,6 +1,9 @@
 //! Queue pairs and shared receive queues.
 
+use std::ffi::c_int;
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use softib_transport::{AttributeMask, Attributes, Segment, SendOpcode, SendWork, State};
@@ -24,6 +27,26 @@ fn receive_request(id: u64, segments: &[Segment]) -> ibv_recv_wr {
         sg_list: segments.as_ptr(),
         num_sge: segments.len() as _,
     }
+}
+
+/// For a call that posts one request. It has been queued unless it is named as the bad one, even if
+/// ringing the doorbell then failed, and the adapter may yet use its buffers.
+#[inline]
+fn check_posted<T>(action: &str, post: impl FnOnce(&mut *mut T) -> c_int) -> Result<()> {
+    let mut bad = null_mut();
+    let code = post(&mut bad);
+    if bad.is_null() { Ok(()) } else { check(action, code) }
+}
+
+/// The state that the library last set or saw. Few of them check it when a request is posted.
+///
+/// # Safety
+///
+/// The queue pair must be alive.
+#[inline]
+unsafe fn known_state(queue_pair: *mut ibv_qp) -> u32 {
+    // SAFETY: passed on to the caller. The member is aligned, and the library stores it whole.
+    unsafe { AtomicU32::from_ptr(&raw mut (*queue_pair).state) }.load(Relaxed)
 }
 
 pub(super) struct SystemSharedReceiveQueue {
@@ -81,8 +104,8 @@ impl SharedReceiveQueue for SystemSharedReceiveQueue {
         let post = self.domain.context.device.operations().post_srq_recv;
         self.object.with(|queue| {
             // SAFETY: the usual rules.
-            check("post a receive", unsafe {
-                post(queue, &mut receive_request(id, segments), &mut null_mut())
+            check_posted("post a receive", |bad| unsafe {
+                post(queue, &mut receive_request(id, segments), bad)
             })
         })
     }
@@ -198,13 +221,15 @@ impl SystemQueuePair {
         let post = self.domain.context.device.operations().post_send;
         self.object.with(|queue_pair| {
             // SAFETY: the usual rules. The caller of `post_sends` vouches for inline data.
-            check("post a request", unsafe { post(queue_pair, request, &mut null_mut()) })
+            check_posted("post a request", |bad| unsafe { post(queue_pair, request, bad) })
         })
     }
 
     #[cold]
     fn bind(&self, work: &SendWork, mut request: ibv_send_wr) -> Result<()> {
         let binding = work.binding();
+        // Ours keeps a part of the binding there, and libraries refuse a bind that has any.
+        request.imm_data = 0;
         let (window, region) = (
             lock(&self.domain.windows).get(&binding.window).cloned(),
             lock(&self.domain.regions).get(&binding.region).cloned(),
@@ -306,6 +331,14 @@ impl QueuePair for SystemQueuePair {
         let &[Posting { work, segments }] = requests else {
             return Err(Error::unsupported("posting several requests as one"));
         };
+        // SAFETY: the usual rules.
+        let state = self.object.with(|queue_pair| Ok(unsafe { known_state(queue_pair) }))?;
+        if state < State::ReadyToSend as u32 {
+            return Err(Error::invalid("the queue pair is not ready to send"));
+        }
+        if !work.opcode.is_offered_by(self.service) {
+            return Err(Error::invalid("the queue pair's type does not have this operation"));
+        }
         let (address, key) = (work.remote_address, pair(work.remote_key, 0));
         let wr = match work.opcode.operation() {
             Operation::Send if self.service == Service::Ud => [
@@ -352,8 +385,12 @@ impl QueuePair for SystemQueuePair {
         let post = self.domain.context.device.operations().post_recv;
         self.object.with(|queue_pair| {
             // SAFETY: the usual rules.
-            check("post a receive", unsafe {
-                post(queue_pair, &mut receive_request(id, segments), &mut null_mut())
+            if unsafe { known_state(queue_pair) } == State::Reset as u32 {
+                return Err(Error::invalid("the queue pair is in the Reset state"));
+            }
+            // SAFETY: the usual rules.
+            check_posted("post a receive", |bad| unsafe {
+                post(queue_pair, &mut receive_request(id, segments), bad)
             })
         })
     }
