@@ -44,6 +44,8 @@ pub enum ErrorKind {
     Cancelled,
     /// The peer or the subnet administrator said no.
     Refused,
+    /// The connection has ended, and all its completions have been taken.
+    Disconnected,
     /// A request was posted, and did not succeed.
     Request(RequestError),
     /// Anything else. A later release may give such an error a kind of its own.

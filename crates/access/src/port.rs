@@ -62,10 +62,12 @@ pub struct PortInfo {
 }
 
 impl PortInfo {
-    /// On RoCE, an IPv4 address is preferred, and the last of its entries is the one for RoCEv2.
-    pub(crate) fn main_gid_index(&self, is_ethernet: bool) -> u8 {
+    /// On RoCE, an address of the version of IP that is preferred if there is one. The last of its
+    /// entries is the one for RoCEv2.
+    pub(crate) fn main_gid_index(&self, is_ethernet: bool, prefers_ipv4: bool) -> u8 {
         let in_use = || self.gids.iter().filter(|gid| is_ethernet && !gid.is_unspecified());
-        let main = in_use().find(|gid| gid.to_ipv4_mapped().is_some()).or(in_use().next_back());
+        let preferred = in_use().find(|gid| gid.to_ipv4_mapped().is_some() == prefers_ipv4);
+        let main = preferred.or(in_use().next_back());
         self.gids.iter().rposition(|gid| Some(gid) == main).unwrap_or(0) as u8
     }
 }

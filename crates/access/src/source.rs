@@ -39,8 +39,6 @@ mod sealed {
 struct Waiters {
     sleepers: Mutex<FxHashMap<ObjectId, Waker>>,
     threads: Mutex<Vec<Arc<Thread>>>,
-    #[cfg(feature = "tokio")]
-    registration: Mutex<std::sync::Weak<tokio::io::unix::AsyncFd<std::os::fd::OwnedFd>>>,
 }
 
 struct Sleeper<'a>(&'a Hub, ObjectId);
@@ -99,28 +97,16 @@ impl Hub {
         })?);
         Ok(Callback { hub: self.clone(), thread: thread.clone() })
     }
+}
 
-    /// The waiters of one moment share a registration, so that no runtime is held on to.
-    #[cfg(feature = "tokio")]
-    fn registration(
-        &self,
-        descriptor: BorrowedFd<'_>,
-    ) -> Result<Arc<tokio::io::unix::AsyncFd<std::os::fd::OwnedFd>>> {
-        let mut shared = lock(&self.0.registration);
-        shared.upgrade().map_or_else(
-            || {
-                let made = descriptor.try_clone_to_owned().and_then(|own| {
-                    use tokio::io::{Interest, unix::AsyncFd};
-                    // SAFETY: an owned descriptor stays open, under one number, for as long as it is held.
-                    Ok(unsafe { AsyncFd::register_with_interest(own, Interest::READABLE) }?)
-                });
-                made.map(Arc::new)
-                    .inspect(|made| *shared = Arc::downgrade(made))
-                    .map_err(cannot_await)
-            },
-            Ok,
-        )
-    }
+/// Each future has a copy of the descriptor, since futures may be in different runtimes.
+#[cfg(feature = "tokio")]
+fn register(descriptor: BorrowedFd<'_>) -> Result<tokio::io::unix::AsyncFd<std::os::fd::OwnedFd>> {
+    use tokio::io::{Interest, unix::AsyncFd};
+    let own = descriptor.try_clone_to_owned().map_err(cannot_await)?;
+    // SAFETY: an owned descriptor stays open, under one number, for as long as it is held.
+    unsafe { AsyncFd::register_with_interest(own, Interest::READABLE) }
+        .map_err(|error| cannot_await(error.into()))
 }
 
 #[cfg(feature = "tokio")]
@@ -242,10 +228,7 @@ pub trait Source: Sealed {
                     return Ok(item);
                 }
                 if registration.is_none() {
-                    registration = self
-                        .descriptor()
-                        .map(|descriptor| self.hub().registration(descriptor))
-                        .transpose()?;
+                    registration = self.descriptor().map(register).transpose()?;
                 }
                 self.prepare_to_sleep()?;
                 let mut readable = std::pin::pin!(async {

@@ -4,7 +4,7 @@
 
 use std::any::Any;
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Deref;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -50,7 +50,26 @@ pub(crate) trait Resource: Send + Sync + 'static {
 }
 
 type Key = (Rank, Reverse<ObjectId>);
-type Children = Mutex<BTreeMap<Key, Arc<dyn Member>>>;
+
+#[derive(Default)]
+struct Children {
+    all: BTreeMap<Key, Arc<dyn Member>>,
+    /// Those that were busy when they were dropped, such as a region that a window is bound to.
+    lingering: VecDeque<Key>,
+}
+
+/// Tries to close a few of those that linger: more than a drop adds, so that they cannot pile up.
+fn close_lingering(children: &Mutex<Children>) {
+    let count = lock(children).lingering.len().min(2);
+    for _ in 0..count {
+        let Some(key) = lock(children).lingering.pop_front() else { return };
+        let Some(child) = lock(children).all.get(&key).cloned() else { continue };
+        match child.clone().shut(&mut Vec::new()) {
+            Ok(()) => drop(lock(children).all.remove(&key)),
+            Err(_) => lock(children).lingering.push_back(key),
+        }
+    }
+}
 
 trait Member: Send + Sync {
     /// Adds to `shut` each node that it closes.
@@ -64,7 +83,7 @@ pub(crate) struct Node<T> {
     pub id: ObjectId,
     pub hub: Hub,
     is_open: RwLock<bool>,
-    children: Children,
+    children: Mutex<Children>,
 }
 
 impl<T: Resource> Node<T> {
@@ -83,7 +102,7 @@ impl<T: Resource> Member for Node<T> {
     fn shut(self: Arc<Self>, shut: &mut Vec<Arc<dyn Member>>) -> Result<()> {
         let mut is_open = self.is_open.write().unwrap_or_else(PoisonError::into_inner);
         if *is_open {
-            let children: Vec<_> = lock(&self.children).values().cloned().collect();
+            let children: Vec<_> = lock(&self.children).all.values().cloned().collect();
             children.into_iter().map(|child| child.shut(shut)).fold(Ok(()), Result::and)?;
             self.value.release()?;
             *is_open = false;
@@ -98,11 +117,11 @@ impl<T: Resource> Member for Node<T> {
 }
 
 trait Parent: Send + Sync {
-    fn children(&self) -> &Children;
+    fn children(&self) -> &Mutex<Children>;
 }
 
 impl<T: Resource> Parent for Owned<T> {
-    fn children(&self) -> &Children {
+    fn children(&self) -> &Mutex<Children> {
         &self.node.children
     }
 }
@@ -122,7 +141,7 @@ impl<T: Resource> Owned<T> {
             id,
             hub: Hub::default(),
             is_open: RwLock::new(true),
-            children: Children::default(),
+            children: Mutex::default(),
         };
         Self { node: Arc::new(node), parent: None, needs: Vec::new() }
     }
@@ -147,8 +166,8 @@ impl<T: Resource> Owned<T> {
     /// may close it.
     pub fn set_parent<P: Resource>(&mut self, parent: &Arc<Owned<P>>) -> impl Sized + use<T, P> {
         let earlier = self.parent.replace(parent.clone());
-        earlier.iter().for_each(|earlier| drop(lock(earlier.children()).remove(&self.key())));
-        lock(parent.children()).insert(self.key(), self.node.clone());
+        earlier.iter().for_each(|earlier| drop(lock(earlier.children()).all.remove(&self.key())));
+        lock(parent.children()).all.insert(self.key(), self.node.clone());
         earlier
     }
 
@@ -182,11 +201,19 @@ impl<T: Resource> Deref for Owned<T> {
 
 impl<T: Resource> Drop for Owned<T> {
     fn drop(&mut self) {
-        match (self.close(), &self.parent) {
-            (Ok(()), Some(parent)) => drop(lock(parent.children()).remove(&self.key())),
-            // Its parent tries again when it closes.
-            (Err(_), Some(_)) | (Ok(()), None) => {}
-            (Err(_), None) => std::mem::forget(self.node.clone()),
+        let is_closed = self.close().is_ok();
+        match &self.parent {
+            Some(parent) if is_closed => {
+                lock(parent.children()).all.remove(&self.key());
+                close_lingering(parent.children());
+            }
+            Some(parent) => {
+                close_lingering(parent.children());
+                lock(parent.children()).lingering.push_back(self.key());
+            }
+            None if is_closed => {}
+            // The adapter may still be using memory that the children hold.
+            None => std::mem::forget(self.node.clone()),
         }
     }
 }

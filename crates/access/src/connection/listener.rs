@@ -89,9 +89,11 @@ impl Fabric {
 }
 
 /// A requester that gives up is no reason for an accept to fail.
-fn unless_abandoned(outcome: Result<Peer>) -> Option<Result<Peer>> {
-    Some(outcome)
-        .filter(|outcome| !outcome.as_ref().is_err_and(|error| error.rejection().is_some()))
+fn unless_abandoned<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.rejection().is_some() => Ok(None),
+        outcome => outcome.map(Some),
+    }
 }
 
 impl Listener {
@@ -105,12 +107,13 @@ impl Listener {
     }
 
     /// Waits for a request, accepts it with the default options, and waits for the peer to confirm.
+    /// To have several handshakes under way, wait for requests and [establish](Connection::establish) each.
     pub fn accept(&self) -> Result<Peer> {
         loop {
             let begun = lock(&self.begun).pop();
-            let handshake = begun.map_or_else(|| Self::begin(self.wait()?), Ok)?;
-            if let Some(outcome) = unless_abandoned(handshake.wait()) {
-                return outcome;
+            let handshake = begun.map_or_else(|| Self::begin(self.wait()?), Ok);
+            if let Some(peer) = unless_abandoned(handshake.and_then(|begun| begun.wait()))? {
+                return Ok(peer);
             }
         }
     }
@@ -127,14 +130,15 @@ impl Listener {
         loop {
             let begun = lock(&self.begun).pop();
             let handshake = match begun {
-                Some(handshake) => handshake,
-                None => Self::begin(self.next().await?)?,
+                Some(handshake) => Ok(handshake),
+                None => Self::begin(self.next().await?),
             };
+            let Some(handshake) = unless_abandoned(handshake)? else { continue };
             let mut unfinished = Unfinished(self, Some(handshake.clone()));
             let outcome = handshake.next().await;
             unfinished.1 = None;
-            if let Some(outcome) = unless_abandoned(outcome) {
-                return outcome;
+            if let Some(peer) = unless_abandoned(outcome)? {
+                return Ok(peer);
             }
         }
     }
@@ -177,6 +181,7 @@ impl Source for Listener {
                 transport,
                 route: RouteOptions::default(),
                 known: Mutex::default(),
+                is_leaving: false.into(),
             };
             return connection.digest(&*id, received).map(|_| Some(connection));
         }

@@ -5,6 +5,8 @@ mod options;
 mod peer;
 
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use softib_provider::cm::{
@@ -107,7 +109,6 @@ struct Known {
     read_depth: u8,
     is_requested: bool,
     is_resolved: bool,
-    is_leaving: bool,
 }
 
 /// One end of a connection, from the first message of its handshake to the last of its end.
@@ -120,6 +121,8 @@ pub struct Connection {
     transport: Transport,
     route: RouteOptions,
     known: Mutex<Known>,
+    /// This end has asked to disconnect, or has agreed to.
+    is_leaving: AtomicBool,
 }
 
 impl Fabric {
@@ -141,6 +144,7 @@ impl Fabric {
             transport,
             route: options.clone(),
             known: Mutex::default(),
+            is_leaving: false.into(),
         };
         let of_path =
             options.paths.first().filter(|_| matches!(destination, Address::Service { .. }));
@@ -316,7 +320,11 @@ impl Connection {
     /// requests are flushed.
     #[doc(alias = "ib_cm_dreq", alias = "ib_cm_drep", alias = "rdma_disconnect")]
     pub fn disconnect(&self, data: &[u8]) -> Result<()> {
-        self.call(|id| id.disconnect(data)).map(|()| lock(&self.known).is_leaving = true)
+        // The lock keeps another thread from reading the answer before the flag is set.
+        self.call(|id| {
+            let _known = lock(&self.known);
+            id.disconnect(data).map(|()| self.is_leaving.store(true, Relaxed))
+        })
     }
 
     /// Takes note of an event. `None` if it is not for the program.
@@ -355,7 +363,7 @@ impl Connection {
             CmEventKind::Established => Established,
             CmEventKind::Rejected | CmEventKind::Unreachable => Rejected,
             CmEventKind::Delayed => Delayed,
-            CmEventKind::Disconnected if known.is_leaving => Disconnected,
+            CmEventKind::Disconnected if self.is_leaving.load(Relaxed) => Disconnected,
             CmEventKind::Disconnected | CmEventKind::DisconnectRequest => DisconnectRequested,
             CmEventKind::TimeWaitOver => TimeWaitOver,
             CmEventKind::AlternateProposed => AlternateProposed,

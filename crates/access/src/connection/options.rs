@@ -33,6 +33,14 @@ impl From<SocketAddr> for Address {
 }
 
 impl Address {
+    /// The socket address, if it is one.
+    pub fn socket(self) -> Option<SocketAddr> {
+        match self {
+            Self::Socket(address) => Some(address),
+            Self::Service { .. } => None,
+        }
+    }
+
     pub(super) fn inner(self) -> SocketAddress {
         match self {
             Self::Socket(address) => address.into(),

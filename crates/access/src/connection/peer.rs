@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 
 use rustix::event::epoll;
+use rustix::time::{ClockId, clock_gettime};
 use softib_provider::lock;
 use softib_wire::mad::cm::{alternate_status, reason};
 
@@ -15,19 +16,18 @@ use super::{
     ConnectOptions, Connection, ConnectionEvent, ConnectionEventKind as Kind, RouteOptions,
 };
 use crate::error::{Public, require};
+use crate::queues::SHORT_RNR_WAIT;
 use crate::source::{Hub, Sealed};
 use crate::{
-    Completion, CompletionQueue, Domain, Error, ErrorKind, Fabric, QueuePair, QueuePairOptions,
-    Result, Source, Transport,
+    Change, Completion, CompletionQueue, Domain, Error, ErrorKind, Fabric, QueuePair,
+    QueuePairOptions, Result, Source, Transport,
 };
-
-/// A [`Peer`] looks at its connection after this many polls in a row that find nothing.
-const POLLS_BETWEEN_LOOKS: u32 = 4096;
 
 /// A connection that is established, with all that it needs.
 ///
-/// Its items are its completions. While it is polled or waited on it also answers the connection's
-/// events: it takes alternate paths, and agrees to disconnect, which flushes the requests.
+/// Its items are its completions. A poll or a wait that finds none also answers the connection's
+/// events: it takes alternate paths, and agrees to disconnect, which flushes the requests. After
+/// the last of those, polls and waits fail with [`ErrorKind::Disconnected`].
 #[non_exhaustive]
 pub struct Peer {
     /// It is first, and so is dropped while its queue pair is still there to be flushed.
@@ -39,7 +39,8 @@ pub struct Peer {
     /// Its own, so that no other peer reaches its regions.
     pub domain: Domain,
     both: OwnedFd,
-    empty_polls: AtomicU32,
+    /// When a poll last looked at the connection, which takes a system call.
+    last_look: AtomicU32,
 }
 
 /// A handshake that is under way. Its one item is the [`Peer`].
@@ -150,12 +151,24 @@ impl Handshake {
         if matches!(kind, Kind::RouteResolved | Kind::Requested) && queues.is_none() {
             *queues = Some(self.create_queues(connection)?);
         }
-        match kind {
+        let outcome = match kind {
             Kind::RouteResolved => connection.request(&self.options).map(|()| false),
             Kind::Requested => connection.accept(&self.options).map(|()| false),
             Kind::Replied => connection.confirm(&[]).map(|()| true),
             _ => Ok(kind == Kind::Established),
+        };
+        if let (Kind::Requested | Kind::Replied, Ok(_), Some((queue_pair, _))) =
+            (kind, &outcome, queues)
+        {
+            // The connection manager's own choice holds up a message that finds no receive for 655 ms.
+            // An unreliable queue pair has no such timer, nor has one that has failed already.
+            _ = queue_pair.modify(&Change::default().min_rnr_timer(SHORT_RNR_WAIT));
         }
+        // An answer is refused if the peer has given up meanwhile, and that is the better reason.
+        outcome.map_err(|error| match connection.poll() {
+            Ok(Some(event)) if event.kind == Kind::Rejected => rejection(event),
+            _ => error,
+        })
     }
 }
 
@@ -219,7 +232,7 @@ impl Peer {
             queue_pair,
             completions,
             both,
-            empty_polls: 0.into(),
+            last_look: 0.into(),
         })
     }
 
@@ -257,16 +270,19 @@ impl Source for Peer {
 
     #[inline]
     fn poll(&self) -> Result<Option<Completion>> {
+        // Looked at first, so that no completion falls between the poll and the verdict.
+        let is_over = self.connection.is_leaving.load(Relaxed) && self.queue_pair.is_idle();
         let found = self.completions.poll()?;
-        // Threads that race here only look a little less often.
-        let empty_polls = if found.is_some() {
-            0
-        } else {
-            (self.empty_polls.load(Relaxed) + 1) % POLLS_BETWEEN_LOOKS
-        };
-        self.empty_polls.store(empty_polls, Relaxed);
-        if empty_polls == POLLS_BETWEEN_LOOKS - 1 {
-            self.answer_events()?;
+        if is_over && found.is_none() {
+            return Err(Error::of(ErrorKind::Disconnected, "the connection has ended"));
+        }
+        if found.is_none() {
+            // This clock is cheap to read, and ticks every few milliseconds.
+            let now = clock_gettime(ClockId::MonotonicCoarse).tv_nsec as u32;
+            if self.last_look.load(Relaxed) != now {
+                self.last_look.store(now, Relaxed);
+                self.answer_events()?;
+            }
         }
         Ok(found)
     }

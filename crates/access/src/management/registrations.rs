@@ -127,7 +127,7 @@ pub struct Membership {
     destination: Destination,
     port: Port,
     attached: Vec<Arc<Node<OpenQueuePair>>>,
-    _remembered: Arc<Owned<Remembered>>,
+    remembered: Option<Arc<Owned<Remembered>>>,
 }
 
 impl Membership {
@@ -182,6 +182,8 @@ impl Drop for Membership {
                 Ok(())
             });
         }
+        let _memberships = lock(&self.port.device.fabric.0.value.memberships);
+        self.remembered = None;
     }
 }
 
@@ -244,7 +246,7 @@ impl Port {
         const GROUP: u64 = 1 << 13 | 1 << 12 | 1 << 7 | 1 << 6 | 1 << 2;
         let (info, is_ethernet) = (self.info()?, self.device.is_ethernet());
         let (JoinOptions { pkey, service_level, traffic_class, flow_label, .. }, source_gid_index) =
-            (options.clone(), info.main_gid_index(is_ethernet));
+            (options.clone(), info.main_gid_index(is_ethernet, gid.to_ipv4_mapped().is_some()));
         let (port_gid, qkey) = (
             info.gids[usize::from(source_gid_index)],
             options.qkey.unwrap_or(crate::QueuePairOptions::default().qkey),
@@ -266,6 +268,8 @@ impl Port {
             Gid(gid.octets()).is_multicast() || (gid.is_unspecified() && !is_ethernet),
             "{gid} is not the GID of a group"
         );
+        // Held throughout, or another thread's leaving could undo this join.
+        let mut memberships = lock(&self.device.fabric.0.value.memberships);
         if !is_ethernet {
             let components = if options.qkey.is_some() { MEMBER | GROUP } else { MEMBER };
             record = first(self.ask(&Query::custom(
@@ -277,7 +281,6 @@ impl Port {
             ))?)?;
         }
         let key = (self.device.guid(), self.number, record.gid, join_state);
-        let mut memberships = lock(&self.device.fabric.0.value.memberships);
         let remembered = match memberships.get(&key).and_then(Weak::upgrade) {
             Some(remembered) => remembered,
             None => {
@@ -324,7 +327,7 @@ impl Port {
             destination,
             port: self.clone(),
             attached: Vec::new(),
-            _remembered: remembered,
+            remembered: Some(remembered),
         })
     }
 

@@ -20,6 +20,7 @@ const WORD: usize = size_of::<u64>();
 pub(super) struct Pages {
     pages: SharedPages,
     pub start: NonNull<u8>,
+    words: usize,
 }
 
 // SAFETY: it owns the memory behind the pointer, and its users order their own accesses to that.
@@ -30,28 +31,61 @@ unsafe impl Sync for Pages {}
 impl Pages {
     /// They are aligned to a word, and end with a whole one.
     pub fn allocate(adapter: &Adapter, len: usize) -> Result<Self> {
-        let pages = adapter.owned.with(|open| {
-            open.context.allocate(len.saturating_add(WORD - 1).max(WORD) / WORD * WORD).public()
-        })?;
-        Ok(Self { start: pages.map().public()?, pages })
+        let words = len.div_ceil(WORD).max(1);
+        let pages = adapter
+            .owned
+            .with(|open| open.context.allocate(words.saturating_mul(WORD)).public())?;
+        Ok(Self { start: pages.map().public()?, pages, words })
     }
 
     pub fn extent(&self, address: u64, range: &Range<usize>) -> Extent {
         self.pages.extent(address, range.start as u64, range.len() as u64)
     }
 
-    /// Each word that holds some of the bytes, which of its bytes those are, and which of them all.
-    fn words(
-        &self,
-        range: Range<usize>,
-    ) -> impl Iterator<Item = (&AtomicU64, Range<usize>, Range<usize>)> {
-        (range.start / WORD..range.end.div_ceil(WORD)).map(move |index| {
-            let (start, end) = (range.start.max(index * WORD), range.end.min((index + 1) * WORD));
-            // SAFETY: every part of a `SharedMemory` lies within its pages, which are aligned and end
-            // with a whole word, and Rust code reaches them only through such words.
-            let word = unsafe { self.start.cast::<AtomicU64>().add(index).as_ref() };
-            (word, start - index * WORD..end - index * WORD, start - range.start..end - range.start)
-        })
+    #[inline]
+    fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the pages are aligned and have this many words. Those of a `SharedMemory`, which
+        // is the only caller, are reached by Rust code through nothing but these.
+        unsafe { std::slice::from_raw_parts(self.start.cast().as_ptr(), self.words) }
+    }
+
+    fn copy_out(&self, offset: usize, into: &mut [u8]) {
+        let (words, skew) = (&self.words()[offset / WORD..], offset % WORD);
+        let (head, rest) = into.split_at_mut(((WORD - skew) % WORD).min(into.len()));
+        let (first, words) = words.split_at(usize::from(skew > 0));
+        let (body, tail) = rest.as_chunks_mut();
+        let load = |word: &AtomicU64| word.load(Relaxed).to_ne_bytes();
+        if let [first] = first {
+            head.copy_from_slice(&load(first)[skew..skew + head.len()]);
+        }
+        body.iter_mut().zip(words).for_each(|(bytes, word)| *bytes = load(word));
+        if !tail.is_empty() {
+            tail.copy_from_slice(&load(&words[body.len()])[..tail.len()]);
+        }
+    }
+
+    fn copy_in(&self, offset: usize, bytes: &[u8]) {
+        let (words, skew) = (&self.words()[offset / WORD..], offset % WORD);
+        let (head, rest) = bytes.split_at(((WORD - skew) % WORD).min(bytes.len()));
+        let (first, words) = words.split_at(usize::from(skew > 0));
+        let (body, tail) = rest.as_chunks();
+        // A peer may be changing the word's other bytes.
+        let merge = |word: &AtomicU64, at: usize, part: &[u8]| {
+            word.update(Relaxed, Relaxed, |old| {
+                let mut merged = old.to_ne_bytes();
+                merged[at..at + part.len()].copy_from_slice(part);
+                u64::from_ne_bytes(merged)
+            });
+        };
+        if let [first] = first {
+            merge(first, skew, head);
+        }
+        for (bytes, word) in body.iter().zip(words) {
+            word.store(u64::from_ne_bytes(*bytes), Relaxed);
+        }
+        if !tail.is_empty() {
+            merge(&words[body.len()], 0, tail);
+        }
     }
 }
 
@@ -217,9 +251,7 @@ impl SharedMemory {
                 Store::Adapter(memory, _) => {
                     memory.with(|memory| memory.0.read(range.start as u64, into).public())?
                 }
-                Store::Pages(pages) => pages.words(range).for_each(|(word, part, place)| {
-                    into[place].copy_from_slice(&word.load(Relaxed).to_ne_bytes()[part])
-                }),
+                Store::Pages(pages) => pages.copy_out(range.start, into),
             }
         }
         fence(Acquire);
@@ -227,7 +259,16 @@ impl SharedMemory {
     }
 
     /// The `u64` at `offset`, in the machine's byte order, as atomics have it. An aligned one is read whole.
+    #[inline]
     pub fn load(&self, offset: usize) -> Result<u64> {
+        // Programs spin on this.
+        if let [Part { store, range }] = &*self.parts
+            && let Store::Pages(pages) = &**store
+            && self.len.saturating_sub(offset) >= WORD
+            && (range.start + offset).is_multiple_of(WORD)
+        {
+            return Ok(pages.words()[(range.start + offset) / WORD].load(Acquire));
+        }
         let mut bytes = [0; WORD];
         self.copy_out(offset, &mut bytes).map(|()| u64::from_ne_bytes(bytes))
     }
@@ -243,18 +284,7 @@ impl SharedMemory {
                 Store::Adapter(memory, _) => {
                     memory.with(|memory| memory.0.write(range.start as u64, bytes).public())?
                 }
-                Store::Pages(pages) => {
-                    pages.words(range).for_each(|(word, part, place)| {
-                        match bytes[place.clone()].try_into() {
-                            Ok(whole) => word.store(u64::from_ne_bytes(whole), Relaxed),
-                            Err(_) => drop(word.update(Relaxed, Relaxed, |old| {
-                                let mut merged = old.to_ne_bytes();
-                                merged[part.clone()].copy_from_slice(&bytes[place.clone()]);
-                                u64::from_ne_bytes(merged)
-                            })),
-                        }
-                    })
-                }
+                Store::Pages(pages) => pages.copy_in(range.start, bytes),
             }
         }
         Ok(())

@@ -9,6 +9,9 @@ use crate::{
     Transport,
 };
 
+/// The code of 40 µs, between tries of a message that finds no receive.
+pub(crate) const SHORT_RNR_WAIT: u8 = 4;
+
 /// What the other end needs to know of a queue pair in order to connect to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Endpoint {
@@ -60,8 +63,10 @@ impl QueuePair {
     fn place(&self) -> Result<(PortInfo, u8)> {
         let device = self.domain().adapter().device();
         let port = device.port(self.options.port)?.info()?;
-        let index =
-            self.options.gid_index.unwrap_or_else(|| port.main_gid_index(device.is_ethernet()));
+        let index = self
+            .options
+            .gid_index
+            .unwrap_or_else(|| port.main_gid_index(device.is_ethernet(), true));
         require!(usize::from(index) < port.gids.len(), "the port has no GID at index {index}");
         Ok((port, index))
     }
@@ -143,8 +148,8 @@ impl QueuePair {
             .receive_psn(peer.first_psn.get());
         let mut sending = Change::to(State::ReadyToSend).send_psn(own.first_psn.get());
         if self.transport() == Transport::Reliable {
-            // 40 µs between tries for a receive, and eight waits of 268 ms for an answer.
-            receiving = receiving.responder_depth(own.read_depth).min_rnr_timer(4);
+            // Eight waits of 268 ms for an answer.
+            receiving = receiving.responder_depth(own.read_depth).min_rnr_timer(SHORT_RNR_WAIT);
             sending = sending
                 .initiator_depth(own.read_depth.min(peer.read_depth))
                 .rnr_retry(RETRY_FOREVER)

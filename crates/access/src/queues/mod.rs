@@ -10,6 +10,7 @@ mod slots;
 
 pub use completion::{Completion, CompletionQueue, Notifications, Notify, RequestError};
 pub use endpoint::Endpoint;
+pub(crate) use endpoint::SHORT_RNR_WAIT;
 pub(crate) use queue_pair::OpenQueuePair;
 pub use queue_pair::{QueuePair, QueuePairOptions, Transport};
 pub use request::{Data, Request};

@@ -175,8 +175,8 @@ impl Domain {
         drop(datagram_queue_pairs);
         let mut queue_pair = QueuePair {
             owned: owned.needing(completions.0.clone()),
-            sends: Slots::new(capacity.send.depth),
-            receives: Slots::new(capacity.receive.depth),
+            sends: Slots::new(capacity.send, self.owned.id),
+            receives: Slots::new(capacity.receive, self.owned.id),
             inline: capacity.inline,
             domain_id: self.owned.id,
             domain: self.clone(),
@@ -231,17 +231,15 @@ impl QueuePair {
     #[inline]
     #[doc(alias = "ib_post_recv", alias = "ibv_post_recv")]
     pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), PostError> {
-        let (inner, queue) = (
-            &*self.owned.value.inner,
-            if self.transport() == Transport::Datagram {
-                Queue::Datagrams
-            } else {
-                Queue::Receives
-            },
-        );
-        self.receives.post_receive((queue, self.domain_id), id, buffer, |id, segments| {
-            inner.post_receive(id, segments)
-        })
+        let is_datagram = self.transport() == Transport::Datagram;
+        let queue = if is_datagram { Queue::Datagrams } else { Queue::Receives };
+        let inner = &*self.owned.value.inner;
+        self.receives.post_receive(queue, id, buffer, |id, to| inner.post_receive(id, to))
+    }
+
+    /// Whether none of its own signaled requests has a completion still to be polled.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.sends.is_idle() && self.receives.is_idle()
     }
 
     /// Its state and attributes.

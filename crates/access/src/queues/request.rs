@@ -6,7 +6,7 @@ use softib_transport::{
 };
 use softib_wire::{Operation, Qpn};
 
-use super::slots::{Pending, Queue, Segments, gather};
+use super::slots::{Pending, Queue, Segments};
 use crate::error::require;
 use crate::{
     AddressVector, Buffer, Error, PostError, QueuePair, RemoteAccess, RemoteMemory, Result, Span,
@@ -252,7 +252,7 @@ impl QueuePair {
                     is_signaled,
                     "a request with a buffer must be signaled, or the buffer could not come back"
                 );
-                gather(buffer, self.domain_id, false, segments)?;
+                self.sends.gather(buffer, false, segments)?;
             }
             Data::Span(span) => {
                 require!(

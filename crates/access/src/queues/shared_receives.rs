@@ -12,7 +12,6 @@ use crate::{Buffer, Domain, ObjectId, PostError, Result};
 
 pub(super) struct OpenSharedReceives {
     pub inner: Arc<dyn softib_provider::SharedReceiveQueue>,
-    domain: ObjectId,
     slots: Mutex<Slots>,
     names: Names,
 }
@@ -48,12 +47,10 @@ impl Domain {
             let inner =
                 open.0.create_shared_receive_queue(QueueSize { depth, segments }, id.0).public()?;
             lock(&names).insert(inner.handle(), id);
-            Ok(OpenSharedReceives {
-                slots: Mutex::new(Slots::new(2 * inner.size().depth)),
-                inner,
-                domain: self.owned.id,
-                names,
-            })
+            // With slots to spare, since its receives end in any order.
+            let size = inner.size();
+            let slots = Slots::new(QueueSize { depth: 2 * size.depth, ..size }, self.owned.id);
+            Ok(OpenSharedReceives { slots: Mutex::new(slots), inner, names })
         })?;
         Ok(SharedReceiveQueue(Arc::new(owned)))
     }
@@ -69,9 +66,8 @@ impl SharedReceiveQueue {
     #[doc(alias = "ib_post_srq_recv", alias = "ibv_post_srq_recv")]
     pub fn receive(&self, id: u64, buffer: Buffer) -> Result<(), PostError> {
         let open = &self.0.value;
-        lock(&open.slots).post_receive((Queue::Shared, open.domain), id, buffer, |id, segments| {
-            open.inner.post(id, segments)
-        })
+        lock(&open.slots)
+            .post_receive(Queue::Shared, id, buffer, |id, segments| open.inner.post(id, segments))
     }
 
     /// The most receives that it holds.

@@ -9,8 +9,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use smallvec::SmallVec;
+use softib_provider::QueueSize;
 use softib_transport::Segment;
 
+use crate::error::require;
 use crate::memory::Registered;
 use crate::tree::Node;
 use crate::{Buffer, Error, ObjectId, PostError, Result};
@@ -51,6 +53,9 @@ pub(super) struct Slots {
     ring: Arc<[Slot]>,
     next: usize,
     outgrown: Vec<Arc<[Slot]>>,
+    /// That of the buffers that the queue takes, and the most of them in a chain.
+    domain: ObjectId,
+    segments: usize,
 }
 
 fn ring_of(len: usize) -> Arc<[Slot]> {
@@ -59,8 +64,15 @@ fn ring_of(len: usize) -> Arc<[Slot]> {
 
 impl Slots {
     /// With one to spare, for the request that a full queue refuses.
-    pub fn new(depth: u32) -> Self {
-        Self { ring: ring_of(depth as usize + 1), next: 0, outgrown: Vec::new() }
+    pub fn new(size: QueueSize, domain: ObjectId) -> Self {
+        let (ring, segments) = (ring_of(size.depth as usize + 1), size.segments as usize);
+        Self { ring, next: 0, outgrown: Vec::new(), domain, segments }
+    }
+
+    /// Whether every request that has a slot has been polled.
+    pub fn is_idle(&self) -> bool {
+        let mut slots = self.outgrown.iter().chain([&self.ring]).flat_map(|ring| &**ring);
+        slots.all(|slot| !slot.is_busy.load(Acquire))
     }
 
     /// Requests of a shared queue end in any order, and some never do.
@@ -128,45 +140,47 @@ impl Slots {
 
     /// For a queue that the adapter may still be using.
     pub fn leak(&mut self) {
-        std::mem::forget(std::mem::replace(self, Self::new(0)));
+        std::mem::forget(std::mem::replace(self, Self::new(QueueSize::default(), self.domain)));
     }
 
     pub fn post_receive(
         &mut self,
-        (queue, domain): (Queue, ObjectId),
+        queue: Queue,
         id: u64,
         buffer: Buffer,
         post: impl FnOnce(u64, &[Segment]) -> softib_provider::Result<()>,
     ) -> Result<(), PostError> {
         let mut segments = Segments::new();
-        match gather(&buffer, domain, true, &mut segments) {
+        match self.gather(&buffer, true, &mut segments) {
             Ok(()) => self.post(Pending { id, queue, buffer: Some(buffer), _region: None }, |id| {
                 post(id, &segments)
             }),
             Err(error) => Err(PostError { error, buffer: Some(buffer), index: 0 }),
         }
     }
+
+    /// Adds a segment for each buffer of a chain: all its capacity if `whole`.
+    #[inline(always)]
+    pub fn gather(&self, first: &Buffer, whole: bool, segments: &mut Segments) -> Result<()> {
+        for buffer in std::iter::successors(Some(first), |buffer| buffer.next()) {
+            require!(buffer.domain() == self.domain, "the buffer is in another domain");
+            let segment = buffer.segment(whole);
+            // Some adapters take a length of zero for two gigabytes.
+            if segment.length > 0 {
+                segments.push(segment);
+            }
+        }
+        require!(
+            segments.len() <= self.segments.max(1),
+            "a chain of {} buffers is longer than the {} that the queue takes",
+            segments.len(),
+            self.segments
+        );
+        Ok(())
+    }
 }
 
 pub(super) type Segments = SmallVec<[Segment; softib_device::limits::MAX_SEGMENTS as usize]>;
-
-/// Adds a segment for each buffer of a chain: all its capacity if `whole`.
-#[inline(always)]
-pub(super) fn gather(
-    first: &Buffer,
-    domain: ObjectId,
-    whole: bool,
-    segments: &mut Segments,
-) -> Result<()> {
-    for buffer in std::iter::successors(Some(first), |buffer| buffer.next()) {
-        if buffer.domain() != domain {
-            return Err(Error::invalid("the buffer is in another domain"));
-        }
-        // Some adapters take a length of zero for two gigabytes.
-        segments.extend(Some(buffer.segment(whole)).filter(|segment| segment.length > 0));
-    }
-    Ok(())
-}
 
 /// What the request with this id was posted with. Zero is the id of one that has no slot.
 ///
