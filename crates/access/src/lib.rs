@@ -88,11 +88,17 @@ mod events;
 mod fabric;
 pub mod management;
 mod memory;
+#[cfg(doctest)]
+mod misuses;
 mod path;
 mod port;
 mod queues;
 mod source;
 mod tree;
+
+#[cfg(all(doctest, feature = "tokio"))]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Guide;
 
 pub use adapter::{Adapter, Domain, Limits};
 pub use connection::{

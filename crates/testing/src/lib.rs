@@ -1,29 +1,44 @@
 //! A private softib fabric inside a Rust test, with no executable installed.
 //!
 //! ```
-//! let fabric = softib_testing::PrivateFabric::start()?;
+//! use softib_testing::PrivateFabric;
+//!
+//! let fabric = PrivateFabric::start()?;
 //! assert_eq!(fabric.devices()?[1].name(), "softib1");
+//!
+//! let cluster = PrivateFabric::builder().topology("fat-tree:16").start()?;
+//! assert_eq!(cluster.host("host9")?.devices()?[0].name(), "softib9");
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
-use std::fs::Permissions;
-use std::io;
+mod builder;
+
+use std::fs::{File, Permissions};
+use std::io::{self, BufReader};
+use std::net::IpAddr;
 use std::ops::Deref;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 
-use softib_access::Fabric;
-use softib_device::protocol::{self, Hold, Shutdown};
-use softib_fabric::{Daemon, Options};
+pub use builder::Builder;
+use rustix::process::{Resource, Rlimit};
+use softib_access::{Fabric, Port};
+use softib_device::protocol::{self, Hold, Report, Shutdown};
+use softib_fabric::status::Status;
+use softib_fabric::{Daemon, Ending, Options};
 use softib_provider::soft::Connection;
 use tempfile::TempDir;
 
-/// The default fabric, served by a thread of this process until it is dropped. Any number can run
-/// at once. It derefs to its [`Fabric`].
+/// A fabric that a thread of this process serves until it is dropped. Any number can run at once,
+/// and each has addresses and ports of its own.
+///
+/// It derefs to a [`Fabric`] that sees the adapters of every host. Whatever is still open when it is
+/// dropped fails as on an adapter that has been removed.
 pub struct PrivateFabric {
     fabric: Fabric,
     control: Connection,
@@ -31,20 +46,40 @@ pub struct PrivateFabric {
     folder: TempDir,
 }
 
+/// Both ends of every channel are in this one process, for all the tests that run at once.
+fn raise_descriptor_limit() {
+    let limit = rustix::process::getrlimit(Resource::Nofile);
+    _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+}
+
 impl PrivateFabric {
-    /// Starts a fabric in a new temporary folder.
+    /// Starts the default fabric: one switch, and the hosts `host0` and `host1` with an adapter each.
     pub fn start() -> io::Result<Self> {
+        Self::builder().start()
+    }
+
+    /// For any other fabric.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    fn launch(options: Options) -> io::Result<Self> {
+        raise_descriptor_limit();
         let folder = tempfile::Builder::new()
             .prefix("softib-")
             .permissions(Permissions::from_mode(0o700))
             .tempdir()?;
-        let listener = protocol::listen(std::fs::File::open(&folder)?)?;
+        let listener = protocol::listen(File::open(&folder)?)?;
+        let (report, started) = mpsc::channel();
         let daemon = thread::Builder::new().name("softib".into()).spawn(move || {
-            let mut daemon = Daemon::new(listener, Options::default())?;
+            let daemon = Daemon::new(listener, options);
+            _ = report.send(daemon.as_ref().map(drop).map_err(Clone::clone));
+            let mut daemon = daemon?;
             // However long the test takes to connect, the fabric is there.
-            while daemon.run()? == softib_fabric::Ending::Idle {}
+            while daemon.run()? == Ending::Idle {}
             Ok(())
         })?;
+        started.recv().map_err(io::Error::other)?.map_err(io::Error::other)?;
         let control = Connection::open(folder.path()).map_err(io::Error::other)?;
         control.call(&Hold { until_shutdown: true }).map_err(io::Error::other)?;
         Ok(Self {
@@ -52,6 +87,28 @@ impl PrivateFabric {
             control,
             daemon: Some(daemon),
             folder,
+        })
+    }
+
+    /// The fabric as a program on that host sees it. Each call is like another program.
+    pub fn host(&self, name: &str) -> softib_access::Result<Fabric> {
+        let host = Fabric::in_folder(self.folder(), Some(name));
+        host.devices().map(|_| host)
+    }
+
+    /// The IP address by which other hosts connect to a port.
+    pub fn address(&self, port: &Port) -> io::Result<IpAddr> {
+        let (_, mut reply) = self.control.exchange(&Report {}).map_err(io::Error::other)?;
+        let [file] = reply.take_descriptors().map_err(io::Error::other)?;
+        let status: Status = serde_json::from_reader(BufReader::new(File::from(file)))?;
+        let guid = softib_wire::Guid(port.device().guid()).to_string();
+        let adapters = status.adapters.iter().filter(|adapter| adapter.guid == guid);
+        let found = adapters
+            .flat_map(|adapter| &adapter.ports)
+            .find(|found| found.number == port.number())
+            .and_then(|found| found.address.parse().ok());
+        found.ok_or_else(|| {
+            io::Error::new(io::ErrorKind::NotFound, format!("{port:?} has no address here"))
         })
     }
 

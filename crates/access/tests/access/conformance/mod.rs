@@ -1,0 +1,19 @@
+//! What holds on every provider.
+//!
+//! The executable's tests compile this module too, and run it on the system provider. So it uses
+//! nothing but the public API, and the `on_fabric` of whichever test program it is in.
+
+mod administration;
+mod connections;
+mod datagrams;
+mod memory;
+mod queues;
+pub mod rig;
+mod transfers;
+
+/// Where a case runs.
+pub struct Site {
+    pub fabric: softib_access::Fabric,
+    /// Of its last adapter.
+    pub address: std::net::IpAddr,
+}
