@@ -2,6 +2,7 @@
 //!
 //! `docs/performance.md` has the method and the figures.
 
+mod api;
 mod connections;
 mod management;
 mod roce;
@@ -49,10 +50,14 @@ fn milliseconds(command: &mut Command) -> Result<f64> {
 }
 
 fn main() -> Result<()> {
+    if let Some(outcome) = api::play_if_asked() {
+        return outcome;
+    }
     compare("start", "ms", "env", ROUNDS, || {
         let ours = milliseconds(Command::new(SOFTIB).args(["run", "--private", "--", "true"]))?;
         Ok((ours, milliseconds(Command::new("env").arg("true"))?))
     })?;
+    api::run()?;
     connections::run()?;
     management::run()?;
     roce::run()?;
