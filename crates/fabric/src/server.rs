@@ -9,11 +9,13 @@ use rustc_hash::FxHashMap;
 use rustix::net::SocketFlags;
 use rustix::process::{Pid, PidfdFlags};
 use softib_device::protocol::{
-    self, Attach, Command, Handle, Hello, Hold, Message, Report, ReportLayout, Shutdown,
-    StartCapture,
+    self, Attach, ChangeFaults, Command, Explain, Handle, Hello, Hold, Message, Report,
+    ReportLayout, Shutdown, StartCapture,
 };
 use softib_device::shared::Liveness;
 use softib_device::{Errno, Error, Result};
+
+use softib_faults::Order;
 
 use crate::Options;
 use crate::adapter::Adapters;
@@ -42,7 +44,7 @@ struct Client {
     pid: u32,
     death: Option<OwnedFd>,
     greeted: bool,
-    /// It could not be answered. Its commands are ignored while its objects are destroyed.
+    /// It could not be understood or answered. Its commands are ignored while its objects are destroyed.
     evicted: bool,
     holds: bool,
     process: Option<Handle>,
@@ -91,6 +93,15 @@ fn report(contents: &impl serde::Serialize) -> Result<Message> {
     let json =
         serde_json::to_vec(contents).map_err(|error| Error::new(Errno::IO, error.to_string()))?;
     Ok(Message::reply(&()).with_descriptors([protocol::file_of(&json)?]))
+}
+
+/// Refuses a client's first command, whether or not that has come yet.
+fn turn_away(socket: OwnedFd, buffer: &mut [u8]) {
+    // Closing with a command unread would reset the connection, and the refusal would be lost.
+    let _ = rustix::net::shutdown(&socket, rustix::net::Shutdown::Read);
+    let _ = protocol::receive(&socket, buffer);
+    let error = Error::new(Errno::MFILE, "the fabric's daemon has too many files open");
+    let _ = protocol::send(&socket, &Message::refusal(&error));
 }
 
 impl Daemon {
@@ -171,7 +182,9 @@ impl Daemon {
             Ok(socket) => socket,
             Err(Errno::MFILE | Errno::NFILE) => {
                 self.spare = None;
-                drop(rustix::net::accept_with(&self.listener, flags));
+                if let Ok(socket) = rustix::net::accept_with(&self.listener, flags) {
+                    turn_away(socket, &mut self.buffer);
+                }
                 self.spare = self.listener.try_clone().ok();
                 return;
             }
@@ -206,6 +219,7 @@ impl Daemon {
         match protocol::receive(socket, &mut self.buffer) {
             Ok(request) => self.start(Job::Command { client: id, request }),
             Err(Errno::AGAIN) => {}
+            Err(Errno::PROTO) => self.evict(id),
             Err(_) => self.disconnect(id),
         }
     }
@@ -245,6 +259,7 @@ impl Daemon {
         if self.clients.get(&id).is_some_and(is_gone) {
             self.clients.remove(&id);
             self.adapters.captures.end(id);
+            self.adapters.end_faults_of(id);
         }
     }
 
@@ -331,6 +346,13 @@ impl Daemon {
                     .then_some(id);
                 let [sink] = request.take_descriptors()?;
                 self.adapters.start_capture(sink, owner)?;
+            }
+            ChangeFaults::CODE => {
+                reply = self.adapters.change_faults(id, Order::from_message(request)?)?
+            }
+            Explain::CODE => {
+                let [sink] = request.take_descriptors()?;
+                self.adapters.start_explaining(client.process.unwrap_or_default(), sink)?;
             }
             Shutdown::CODE => self.stopping = true,
             Report::CODE => reply = report(&self.adapters.status(self.persistent))?,
