@@ -54,6 +54,7 @@ fn build_archive(out: &Path) -> Result<PathBuf> {
     for name in CRATES {
         let source = source_of(name)?;
         println!("cargo::rerun-if-changed={}", source.join("src").display());
+        println!("cargo::rerun-if-changed={}", source.join("Cargo.toml").display());
         manifest += &format!("softib-{name}.path = {source:?}\n");
     }
     let wrapper = out.join("archive");
@@ -65,6 +66,9 @@ fn build_archive(out: &Path) -> Result<PathBuf> {
     if let Some(lock) =
         package.ancestors().map(|folder| folder.join("Cargo.lock")).find(|lock| lock.exists())
     {
+        // Between them, they say which versions and features the libraries are built with.
+        println!("cargo::rerun-if-changed={}", lock.display());
+        println!("cargo::rerun-if-changed={}", lock.with_extension("toml").display());
         write(&wrapper.join("Cargo.lock"), &fs::read_to_string(lock)?)?;
     }
 
