@@ -206,10 +206,15 @@ impl Remap {
         );
         // SAFETY: nothing is replaced, and the new pages continue `last`.
         unsafe {
-            let grown =
-                mm::mmap_anonymous(tail.start as *mut _, tail.len(), ProtFlags::empty(), flags)
-                    .is_ok();
-            grown.then(|| swap::imitate(last, &tail)).is_some()
+            let mapped =
+                mm::mmap_anonymous(tail.start as *mut _, tail.len(), ProtFlags::empty(), flags);
+            match mapped {
+                Ok(start) if start as usize == tail.start => swap::imitate(last, &tail),
+                // Valgrind, for one, takes the address for a hint.
+                Ok(elsewhere) => _ = mm::munmap(elsewhere, tail.len()),
+                Err(_) => {}
+            }
+            mapped == Ok(tail.start as *mut _)
         }
     }
 

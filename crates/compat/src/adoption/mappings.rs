@@ -6,9 +6,9 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 
 use arrayvec::ArrayString;
-use rustix::mm::{MprotectFlags, MsyncFlags};
+use rustix::mm::MprotectFlags;
 
-use super::{Pages, overlap};
+use super::{Pages, overlap, page_size};
 
 #[derive(Clone, Debug)]
 pub struct Mapping {
@@ -109,9 +109,15 @@ pub fn within<'a>(mappings: &'a [Mapping], pages: &'a Pages) -> impl Iterator<It
     mappings[first..].iter().map_while(|mapping| mapping.within(pages))
 }
 
+/// `msync` could tell in one call, but valgrind would blame the program for every byte in the pages.
 pub fn is_mapped(pages: &Pages) -> bool {
-    // SAFETY: with this flag the call only checks the range.
-    unsafe { rustix::mm::msync(pages.start as *mut _, pages.len(), MsyncFlags::ASYNC) }.is_ok()
+    let mut residence = [0u8; 4096];
+    let step = residence.len() * page_size();
+    pages.clone().step_by(step).all(|start| {
+        let len = step.min(pages.end - start);
+        // SAFETY: the kernel writes a byte for each page, and there is room for those of a step.
+        unsafe { libc::mincore(start as *mut _, len, residence.as_mut_ptr()) == 0 }
+    })
 }
 
 /// What `/proc/self/status` says that bears on moving pages.

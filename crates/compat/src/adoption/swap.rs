@@ -150,9 +150,11 @@ pub unsafe fn imitate(model: &Mapping, pages: &Pages) {
         for (_, advice) in MARKS.into_iter().filter(|(flag, _)| model.has(flag)) {
             let _ = mm::madvise(start(pages), pages.len(), advice);
         }
-        if model.has("lo") {
-            let flags = if model.has("lf") { MlockFlags::ONFAULT } else { MlockFlags::empty() };
-            let _ = mm::mlock_with(start(pages), pages.len(), flags);
+        // Valgrind lacks the newer call.
+        if model.has("lf") {
+            let _ = mm::mlock_with(start(pages), pages.len(), MlockFlags::ONFAULT);
+        } else if model.has("lo") {
+            let _ = mm::mlock(start(pages), pages.len());
         }
         let _ = mm::mprotect(start(pages), pages.len(), model.protection);
     }
