@@ -58,7 +58,7 @@ CASE(implicit_region_covers_later_mappings_the_heap_and_adopted_pages) {
     PAIR(a, b);
     struct ibv_mr *mr = MUST(ibv_reg_mr(b->pd, NULL, SIZE_MAX, ON_DEMAND));
     use_in_every_way(a, b, map_pages(SIZE), mr, 10);
-    use_in_every_way(a, b, MUST(malloc(SIZE)), mr, 20);
+    use_in_every_way(a, b, MUST(calloc(1, SIZE)), mr, 20);
     use_in_every_way(a, b, b->buffer, mr, 30);
     BREAKS(a, b, work_at(a, 6, IBV_WR_RDMA_READ, 8, NULL, mr->rkey), IBV_WC_REM_ACCESS_ERR);
     OK(ibv_dereg_mr(mr));

@@ -33,6 +33,24 @@ fn shortages() {
     check("shortages", &MODES[..1]);
 }
 
+/// `scripts/check-valgrind` runs all the rest.
+#[test]
+fn memcheck_finds_nothing_in_a_sample_of_the_cases() {
+    let sandbox = Sandbox::with_fabric();
+    let adoption = ["mremap_grows_a_registered_mapping", "mlock_during_registration_survives"];
+    let srq = [
+        "rc_queue_pairs_take_receives_in_order.plain",
+        "ud_queue_pairs_take_receives_in_order.pages",
+    ];
+    for (name, cases) in [("adoption", adoption), ("srq", srq)] {
+        let program = compile("", name, sandbox.path());
+        for case in cases {
+            let words = ["valgrind", "--quiet", "--error-exitcode=99", &program, case];
+            run_case(&sandbox, &mut sandbox.run(&[], &words));
+        }
+    }
+}
+
 #[test]
 fn threads() {
     check("threads", &MODES[..2]);
