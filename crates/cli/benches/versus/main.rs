@@ -5,6 +5,7 @@
 mod connections;
 mod management;
 mod roce;
+mod scale;
 mod transfers;
 
 use std::process::{Command, Stdio};
@@ -56,5 +57,6 @@ fn main() -> Result<()> {
     connections::run()?;
     management::run()?;
     roce::run()?;
+    scale::run()?;
     transfers::run()
 }
