@@ -6,6 +6,7 @@ mod api;
 mod connections;
 mod management;
 mod roce;
+mod scale;
 mod transfers;
 
 use std::process::{Command, Stdio};
@@ -61,5 +62,6 @@ fn main() -> Result<()> {
     connections::run()?;
     management::run()?;
     roce::run()?;
+    scale::run()?;
     transfers::run()
 }
