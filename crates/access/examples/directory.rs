@@ -75,7 +75,8 @@ fn main() -> Result<()> {
             }
         }
         [role, name, words @ ..] if role == "call" => {
-            Ok(println!("{}", call(&fabric, name, &words.join(" "))?))
+            println!("{}", call(&fabric, name, &words.join(" "))?);
+            Ok(())
         }
         _ => Err("usage: directory publish NAME | call NAME WORD...".into()),
     }

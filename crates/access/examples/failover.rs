@@ -1,6 +1,6 @@
 //! A connection outlives its link, by migrating to an alternate path, and comes back the same way.
 //!
-//! It disables ports, so it brings its own fabric:
+//! It pulls a cable, so it brings its own fabric:
 //!
 //! ```sh
 //! cargo run -p softib-access --example failover
@@ -10,12 +10,12 @@
 
 use std::thread;
 
-use softib_access::management::{Mad, PathRecord, Query};
+use softib_access::management::{PathRecord, Query};
 use softib_access::{
     Address, ConnectOptions, ConnectionEventKind, Fabric, ListenOptions, Peer, Port, Region,
     RemoteAccess, RemoteMemory, Request, RouteOptions, Source,
 };
-use softib_testing::PrivateFabric;
+use softib_testing::{Fault, Faults, PrivateFabric};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -29,19 +29,6 @@ const TWO_RAILS: &str = r#"
 "#;
 
 const ADDITIONS_IN_A_STAGE: u64 = 1000;
-
-/// What `ibportstate` does: reads the PortInfo attribute, and sets its physical state.
-fn set_enabled(port: &Port, is_enabled: bool) -> Result<()> {
-    const STATES: usize = 64 + 32;
-    let request = |method| Mad::request(0x01, 1, method, 0x15, port.number().into());
-    let (found, mut set) = (port.local_mad(&request(0x01))?, request(0x02));
-    set[64..].copy_from_slice(&found[64..]);
-    (set[STATES], set[STATES + 1]) = (0, if is_enabled { 0x20 } else { 0x30 });
-    match port.local_mad(&set)?.status() {
-        0 => Ok(()),
-        status => Err(format!("{port:?} refused, with status {status:#x}").into()),
-    }
-}
 
 fn path_between(from: &Port, to: &Port) -> Result<PathRecord> {
     let query = Query::paths_by_gid(from.info()?.gids[0], to.info()?.gids[0]);
@@ -71,7 +58,7 @@ fn add(peer: &mut Peer, counter: RemoteMemory) -> Result<u8> {
 }
 
 /// Returns the port in use in each stage, and the server's count.
-fn run(client: &Fabric, server: &Fabric) -> Result<([u8; 4], u64)> {
+fn run(client: &Fabric, server: &Fabric, faults: &Faults) -> Result<([u8; 4], u64)> {
     let (near, far) = (client.ports()?, server.ports()?);
     let paths = vec![path_between(&near[0], &far[0])?, path_between(&near[1], &far[1])?];
     let address = Address::Service { gid: paths[0].destination_gid, id: 1, pkey: 0 };
@@ -85,11 +72,11 @@ fn run(client: &Fabric, server: &Fabric) -> Result<([u8; 4], u64)> {
     let counter = RemoteMemory::from_bytes(&peer.wait()?.into_buffer()?)?;
     let at_first = add(&mut peer, counter)?;
 
-    set_enabled(&near[0], false)?;
+    let pulled = faults.inject(Fault::link_down("client:1"))?;
     let after_failure = add(&mut peer, counter)?;
 
     // The repaired link becomes the alternate path. Traffic arms it.
-    set_enabled(&near[0], true)?;
+    faults.clear(pulled)?;
     peer.connection.propose_alternate(&paths[0], &[])?;
     let answer = peer.connection.wait()?;
     if (answer.kind, answer.status) != (ConnectionEventKind::AlternateAnswered, 0) {
@@ -106,12 +93,12 @@ fn run(client: &Fabric, server: &Fabric) -> Result<([u8; 4], u64)> {
 
 fn on_two_rails() -> Result<([u8; 4], u64)> {
     let fabric = PrivateFabric::builder().topology_text(TWO_RAILS).start()?;
-    run(&fabric.host("client")?, &fabric.host("server")?)
+    run(&fabric.host("client")?, &fabric.host("server")?, &fabric.faults())
 }
 
 fn main() -> Result<()> {
     let (ports, count) = on_two_rails()?;
-    let stages = ["at first", "with port 1 disabled", "with it enabled again", "after moving back"];
+    let stages = ["at first", "with port 1 down", "with it up again", "after moving back"];
     for (stage, port) in stages.into_iter().zip(ports) {
         println!("{stage}: {ADDITIONS_IN_A_STAGE} additions, by port {port}");
     }

@@ -8,7 +8,7 @@ use softib_device::protocol::Report;
 use softib_fabric::status::Status;
 use softib_faults::{Fault, KINDS, Listed, Order};
 use softib_provider::soft::Connection;
-use softib_topology::text::{quoted, without_controls};
+use softib_topology::text::quoted;
 
 use crate::arguments::{FaultAction, LinkChange};
 use crate::fabrics::{Lifetime, Place};
@@ -31,10 +31,7 @@ pub struct Batch(Vec<(String, Fault)>);
 
 impl Batch {
     pub fn load(path: Option<&Path>) -> Result<Self> {
-        let Some(path) = path else { return Ok(Self(Vec::new())) };
-        let name = without_controls(&path.to_string_lossy());
-        let placed = |(line, fault)| (format!("{name}, line {line}: "), fault);
-        Ok(Self(softib_faults::file::load(path)?.into_iter().map(placed).collect()))
+        Ok(Self(path.map(softib_faults::file::load).transpose()?.unwrap_or_default()))
     }
 
     fn of_words(mut fault: Fault, words: &[String]) -> Result<Self> {

@@ -13,13 +13,17 @@ use crate::{Fault, MAX_FAULTS};
 
 pub const MAX_FILE_BYTES: usize = 1 << 20;
 
-/// The faults of a file, each with the line that it starts on.
-pub fn load(path: &Path) -> Result<Vec<(usize, Fault)>, Error> {
+/// The faults of a file, each with its place in the form that starts an error message.
+pub fn load(path: &Path) -> Result<Vec<(String, Fault)>, Error> {
     let bytes = text::read(path, MAX_FILE_BYTES).map_err(|error| Error::new(error.to_string()));
-    bytes.and_then(|bytes| parse(&bytes)).map_err(|error| error.in_file(path))
+    let faults = bytes.and_then(|bytes| parse(&bytes)).map_err(|error| error.in_file(path))?;
+    Ok(faults
+        .into_iter()
+        .map(|(line, fault)| (Error::at(line, "").in_file(path).to_string(), fault))
+        .collect())
 }
 
-/// TOML, in UTF-8 or in UTF-16 with a byte-order mark.
+/// TOML, in UTF-8 or in UTF-16 with a byte-order mark. Each fault comes with its line.
 pub fn parse(bytes: &[u8]) -> Result<Vec<(usize, Fault)>, Error> {
     if bytes.len() > MAX_FILE_BYTES {
         return Err(Error::new(format!(

@@ -15,22 +15,24 @@
 #![warn(missing_docs)]
 
 mod builder;
+mod faults;
 
 use std::fs::{File, Permissions};
-use std::io::{self, BufReader};
+use std::io;
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 pub use builder::Builder;
+pub use faults::{FaultId, Faults};
 use rustix::process::{Resource, Rlimit};
 use softib_access::{Fabric, Port};
-use softib_device::protocol::{self, Hold, Report, Shutdown};
-use softib_fabric::status::Status;
+use softib_device::protocol::{self, Hold, Shutdown};
 use softib_fabric::{Daemon, Ending, Options};
+pub use softib_faults::Fault;
 use softib_provider::soft::Connection;
 use tempfile::TempDir;
 
@@ -41,7 +43,7 @@ use tempfile::TempDir;
 /// dropped fails as on an adapter that has been removed.
 pub struct PrivateFabric {
     fabric: Fabric,
-    control: Connection,
+    control: Arc<Connection>,
     daemon: Option<JoinHandle<softib_device::Result<()>>>,
     folder: TempDir,
 }
@@ -80,7 +82,7 @@ impl PrivateFabric {
             Ok(())
         })?;
         started.recv().map_err(io::Error::other)?.map_err(io::Error::other)?;
-        let control = Connection::open(folder.path()).map_err(io::Error::other)?;
+        let control = Arc::new(Connection::open(folder.path()).map_err(io::Error::other)?);
         control.call(&Hold { until_shutdown: true }).map_err(io::Error::other)?;
         Ok(Self {
             fabric: Fabric::in_folder(folder.path(), None),
@@ -98,9 +100,7 @@ impl PrivateFabric {
 
     /// The IP address by which other hosts connect to a port.
     pub fn address(&self, port: &Port) -> io::Result<IpAddr> {
-        let (_, mut reply) = self.control.exchange(&Report {}).map_err(io::Error::other)?;
-        let [file] = reply.take_descriptors().map_err(io::Error::other)?;
-        let status: Status = serde_json::from_reader(BufReader::new(File::from(file)))?;
+        let status = faults::status(&self.control)?;
         let guid = softib_wire::Guid(port.device().guid()).to_string();
         let adapters = status.adapters.iter().filter(|adapter| adapter.guid == guid);
         let found = adapters
@@ -110,6 +110,11 @@ impl PrivateFabric {
         found.ok_or_else(|| {
             io::Error::new(io::ErrorKind::NotFound, format!("{port:?} has no address here"))
         })
+    }
+
+    /// For breaking it on purpose.
+    pub fn faults(&self) -> Faults {
+        Faults(self.control.clone())
     }
 
     /// What another process passes to [`Fabric::in_folder`] in order to join this fabric.
@@ -138,3 +143,7 @@ impl std::fmt::Debug for PrivateFabric {
         f.debug_tuple("PrivateFabric").field(&self.folder()).finish()
     }
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/ci.md")]
+struct GuideToCi;

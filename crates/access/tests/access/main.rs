@@ -10,6 +10,7 @@ mod datagram_services;
 mod events;
 mod fabrics;
 mod fast_regions;
+mod faults;
 mod handshakes;
 mod lifetimes;
 mod memory;

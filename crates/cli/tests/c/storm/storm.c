@@ -75,11 +75,9 @@ static void stop_worker(int index) {
     CHECK(WIFSTOPPED(status));
 }
 
-/* The other adapter asks the switch, whose ports 1 and 2 lead to the two. */
 static void set_link(int adapter, bool up) {
     char command[128];
-    snprintf(command, sizeof command, "ibportstate -C softib%d -D 0,1 %d %s >/dev/null", !adapter,
-             adapter + 1, up ? "enable" : "disable");
+    snprintf(command, sizeof command, "\"$SOFTIB\" link %s softib%d >/dev/null", up ? "up" : "down", adapter);
     OK(system(command));
 }
 

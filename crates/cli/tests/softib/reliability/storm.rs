@@ -4,7 +4,7 @@ use std::{env, fs};
 
 use super::programs::compile;
 use super::{assert_nothing_is_left, run_case};
-use crate::support::{Sandbox, eventually, process_figure};
+use crate::support::{SOFTIB, Sandbox, eventually, process_figure};
 
 const KILLS: &str = "SOFTIB_STORM_KILLS";
 const SEED: &str = "SOFTIB_STORM_SEED";
@@ -47,8 +47,7 @@ fn kills_stops_and_flaps_harm_no_byte_and_leave_nothing() {
     let storm = |kills: &str| {
         let mut command = sandbox.run(&[], &[&program, "storm"]);
         command.env(KILLS, kills).env(SEED, env::var(SEED).unwrap_or("1".into()));
-        // `ibportstate` is where only root's search path leads.
-        command.env("PATH", env::var("PATH").unwrap() + ":/usr/sbin");
+        command.env("SOFTIB", SOFTIB);
         print!("{}", run_case(&sandbox, &mut command));
         assert_nothing_is_left(&sandbox);
         Holdings::of(daemon)
