@@ -8,6 +8,21 @@ pub use softib_testing::PrivateFabric;
 
 pub use crate::conformance::rig::*;
 
+pub trait Selectively: Patiently {
+    /// Passes over the items that are not wanted.
+    #[track_caller]
+    fn until(&self, wanted: impl Fn(&Self::Item) -> bool) -> Self::Item {
+        loop {
+            let item = self.soon();
+            if wanted(&item) {
+                return item;
+            }
+        }
+    }
+}
+
+impl<S: Source> Selectively for S {}
+
 pub fn fabric() -> PrivateFabric {
     PrivateFabric::start().unwrap()
 }

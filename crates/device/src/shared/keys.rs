@@ -298,10 +298,10 @@ mod tests {
         let locate = |address, length| {
             region.locate(Handle::NONE, Segment { address, length, key: 0 }, Access::empty())
         };
-        assert_eq!([locate(100, 10), locate(109, 1)], [Some(5000), Some(5009)]);
+        assert_eq!([locate(100, 10), locate(109, 1)], [Ok(5000), Ok(5009)]);
         assert_eq!(
             [locate(99, 1), locate(101, 10), locate(111, 1), locate(u64::MAX, 2)],
-            [None; 4]
+            [Denial::StartsBefore, Denial::EndsPast, Denial::EndsPast, Denial::EndsPast].map(Err)
         );
     }
 

@@ -19,8 +19,8 @@ shared! {
 
     struct Header {
         hazards: [HazardSlot; HAZARDS],
-/// The daemon has stopped serving the process, which is to act as if the daemon had died.
-evicted: AtomicU64,
+        /// The daemon has stopped serving the process, which is to act as if the daemon had died.
+        evicted: AtomicU64,
         /// How often the process has heard from a peer, if it gets explanations.
         arrivals: AtomicU64,
         /// A bit for each word of `bells` that has one set.

@@ -1,7 +1,7 @@
 //! The provider for real adapters: the machine's own libibverbs, librdmacm and libibumad.
 //!
 //! Every call into them is sound for the same reasons, which the blocks here refer to as "the usual
-//! rules": an [`Object`](library::Object) lends its pointer only while it is alive, each object keeps
+//! rules": an `Object` lends its pointer only while it is alive, each object keeps
 //! its context open, and any other pointer is to a local value of the type that the header names.
 
 mod abi;

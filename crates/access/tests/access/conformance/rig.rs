@@ -19,17 +19,6 @@ pub trait Patiently: Source {
     fn soon(&self) -> Self::Item {
         self.outcome().unwrap()
     }
-
-    /// Passes over the items that are not wanted.
-    #[track_caller]
-    fn until(&self, wanted: impl Fn(&Self::Item) -> bool) -> Self::Item {
-        loop {
-            let item = self.soon();
-            if wanted(&item) {
-                return item;
-            }
-        }
-    }
 }
 
 impl<S: Source> Patiently for S {}
