@@ -70,8 +70,9 @@ impl Hub {
     }
 
     pub(crate) fn wake(&self) {
-        let sleepers = std::mem::take(&mut *lock(&self.0.sleepers));
-        sleepers.into_values().for_each(Waker::wake);
+        // The table keeps its room, or the next sleeper would have to allocate.
+let sleepers: smallvec::SmallVec<[_; 4]> = lock(&self.0.sleepers).drain().collect();
+        sleepers.into_iter().for_each(|(_, waker)| waker.wake());
     }
 
     /// For an object that has been closed, whose threads therefore end by themselves.

@@ -111,7 +111,7 @@ fn connect_impatiently(near: &mut End, far: &mut End) {
 fn retries_run_out_as_the_attributes_say() {
     let fabric = fabric();
     let [mut near, mut far] = ends(&fabric, &QueuePairOptions::default());
-    invalid(near.queue_pair.modify(&Change::to(State::ReadyToSend)), "Init");
+    invalid(near.queue_pair.modify(&Change::to(State::ReadyToSend)), "from INIT to RTS");
     connect_impatiently(&mut near, &mut far);
     assert_eq!(near.run(Request::send(&[])).outcome, Err(RequestError::ReceiverNotReady));
     connect_impatiently(&mut near, &mut far);

@@ -337,7 +337,7 @@ impl QueuePair for SystemQueuePair {
             return Err(Error::invalid("the queue pair is not ready to send"));
         }
         if !work.opcode.is_offered_by(self.service) {
-            return Err(Error::invalid("the queue pair's type does not have this operation"));
+            return Err(Error::invalid(format!("the queue pair's type has no {:?}", work.opcode)));
         }
         let (address, key) = (work.remote_address, pair(work.remote_key, 0));
         let wr = match work.opcode.operation() {

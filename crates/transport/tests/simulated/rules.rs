@@ -176,12 +176,12 @@ fn a_refused_transition_names_its_cause_and_changes_nothing() {
     let placement = Mask::PORT | Mask::PKEY_INDEX | Mask::QKEY;
     assert_eq!(
         refusal(State::Init, Mask::PORT),
-        "going from Reset to Init needs PKEY_INDEX | QKEY"
+        "going from RESET to INIT needs IBV_QP_PKEY_INDEX | IBV_QP_QKEY; set those fields and add them to the mask"
     );
     assert_eq!(
         refusal(State::Init, placement | Mask::AV),
-        "going from Reset to Init does not take AV"
+        "going from RESET to INIT does not take IBV_QP_AV; leave that out of the mask"
     );
-    assert_eq!(refusal(State::Error, Mask::empty()), "a queue pair cannot go from Reset to Error");
+    assert!(refusal(State::Error, Mask::empty()).starts_with("there is no transition from RESET to ERR"));
     assert_eq!(queue_pair.attributes(), before);
 }

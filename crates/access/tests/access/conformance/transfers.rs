@@ -187,6 +187,6 @@ fn an_unreliable_connection_sends_and_writes_but_does_not_read() {
         assert_eq!(&far.completions.soon().into_buffer().unwrap()[..], b"written");
         assert_eq!(contents(&region), pattern(5000));
         let read = Request::read(near.buffer(&[0]), region.remote());
-        invalid(near.queue_pair.post(read), "does not have this operation");
+        invalid(near.queue_pair.post(read), "has no Read");
     });
 }

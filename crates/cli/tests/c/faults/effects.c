@@ -162,7 +162,10 @@ static int count_devices(void) {
 
 CASE(an_adapter_is_removed_and_added) {
     PAIR(a, b);
-    struct connection connection = new_connection();
+    struct rdma_cm_id *listener = listen_at(LAST_HOST, RDMA_PS_TCP);
+    struct connection connection = connect_client(route_to(LAST_HOST, listener), listener);
+    /* It would be told too, on the same channel. */
+    OK(rdma_destroy_id(listener));
     RECEIVE(b, 7, 8);
     softib("fault add node-remove softib1");
     EXPECT_EVENT(b->context, IBV_EVENT_DEVICE_FATAL, NULL);

@@ -149,7 +149,7 @@ fn a_vendor_trailer_that_is_short_long_or_missing_is_refused_by_name() {
     );
     assert!(
         refusal(&vendor_request(EventKind::WorkQueueCatastrophe, 0x999))
-            .ends_with("no queue pair 0x999")
+            .contains("no queue pair 0x999; it has ")
     );
     assert_eq!(drain(&*queue), []);
     a.context.vendor_call(&good).unwrap();
