@@ -13,6 +13,7 @@ pub mod explain;
 pub mod folder;
 pub mod limits;
 pub mod memory;
+pub mod ordering;
 pub mod protocol;
 pub mod shared;
 

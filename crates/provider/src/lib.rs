@@ -14,6 +14,7 @@ mod management;
 mod pages;
 mod process;
 pub mod soft;
+mod spin;
 #[cfg(feature = "system")]
 pub mod system;
 

@@ -12,6 +12,7 @@ use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 use super::Window;
 use super::window::Block;
 use crate::atomic::{AtomicU32, AtomicU64, fence};
+use crate::ordering::is_alone;
 use crate::{Errno, Error, Result};
 
 const ARMED_FOR_ANY: u32 = 1;
@@ -231,6 +232,17 @@ impl CompletionQueue {
     }
 }
 
+/// Adds to a word that no other process changes, and returns the sum.
+#[inline(always)]
+fn add_among_threads(word: &AtomicU32, amount: u32) -> u32 {
+    if !is_alone() {
+        return word.fetch_add(amount, Relaxed).wrapping_add(amount);
+    }
+    let sum = word.load(Relaxed).wrapping_add(amount);
+    word.store(sum, Relaxed);
+    sum
+}
+
 /// How far `end` is past `head`. The head may have been read later, and so have passed it.
 #[inline]
 fn ahead(end: u32, head: u32) -> u32 {
@@ -267,7 +279,7 @@ impl Lane {
     #[inline(always)]
     pub fn reserve(&self) -> Option<Reservation<'_>> {
         let producer = &self.control().producer;
-        let end = producer.reserved.fetch_add(1, Relaxed).wrapping_add(1);
+        let end = add_among_threads(&producer.reserved, 1);
         let reservation = Reservation(self);
         (self.is_within_share(ahead(end, producer.known_head.load(Acquire)))
             || self.has_room_up_to(end))

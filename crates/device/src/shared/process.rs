@@ -7,6 +7,7 @@ use super::Window;
 use super::window::Block;
 use crate::Result;
 use crate::atomic::AtomicU64;
+use crate::ordering::Fence;
 
 const HAZARDS: usize = 32;
 const BELL_WORDS: usize = ProcessBlock::BELLS as usize / 64;
@@ -19,6 +20,7 @@ shared! {
 
     struct Header {
         hazards: [HazardSlot; HAZARDS],
+        lone_hazard: HazardSlot,
         /// The daemon has stopped serving the process, which is to act as if the daemon had died.
         evicted: AtomicU64,
         /// How often the process has heard from a peer, if it gets explanations.
@@ -87,10 +89,19 @@ impl ProcessBlock {
     /// Takes a free slot for the two keys. `hint` spreads callers over the slots.
     #[inline(always)]
     pub fn hazard(&self, hint: u32, keys: [u32; 2]) -> Hazard<'_> {
-        // Neither zero nor one is anyone's key, but a slot that held zero would look free.
-        let keys = (u64::from(keys[0]) << 32 | u64::from(keys[1])).max(1);
+        let keys = pack(keys);
         self.try_hazard(hint as usize, keys)
             .unwrap_or_else(|| self.wait_for_hazard(hint as usize, keys))
+    }
+
+    /// The same for a process's only thread, which holds one hazard at a time.
+    #[inline(always)]
+    pub fn lone_hazard(&self, keys: [u32; 2], fence: Fence) -> Hazard<'_> {
+        let slot = &self.0.lone_hazard.keys;
+        debug_assert_eq!(slot.load(Relaxed), 0);
+        slot.store(pack(keys), Release);
+        fence.apply();
+        Hazard(slot)
     }
 
     #[inline(always)]
@@ -112,9 +123,16 @@ impl ProcessBlock {
     }
 
     pub fn is_using(&self, key: u32) -> bool {
-        let mut slots = self.0.hazards.iter().map(|slot| slot.keys.load(SeqCst));
+        let slots = self.0.hazards.iter().chain([&self.0.lone_hazard]);
+        let mut slots = slots.map(|slot| slot.keys.load(SeqCst));
         slots.any(|keys| keys as u32 == key || (keys >> 32) as u32 == key)
     }
+}
+
+/// Neither zero nor one is anyone's key, but a slot that held zero would look free.
+#[inline(always)]
+fn pack(keys: [u32; 2]) -> u64 {
+    (u64::from(keys[0]) << 32 | u64::from(keys[1])).max(1)
 }
 
 impl Drop for Hazard<'_> {

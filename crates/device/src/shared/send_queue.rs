@@ -1,7 +1,7 @@
 //! A queue pair's state, its send ring, and the word that says who may work on that ring.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
 use softib_transport::{Segment, SendFlags, SendWork, State};
 use zerocopy::TryFromBytes;
@@ -10,13 +10,14 @@ use super::window::Block;
 use super::{SegmentList, Window};
 use crate::Result;
 use crate::atomic::{AtomicU32, AtomicU64, fence};
+use crate::ordering::{Fence, fence_everyone};
 use crate::protocol::{Handle, QueueSize};
 
 shared! {
     struct Header {
-        /// The owner in the low bits and a generation in the high half.
+        /// [`ENGINE`], or [`GRANTED`] with a generation in the high half.
         path: AtomicU64,
-        /// The link in use while the owner is [`DIRECT`].
+        /// The link that the poster is using, or is about to if the path allows. Otherwise zero.
         link: AtomicU32,
         state: AtomicU32,
         needs: AtomicU32,
@@ -27,10 +28,7 @@ shared! {
 }
 
 const ENGINE: u64 = 0;
-const IDLE: u64 = 1;
-const DIRECT: u64 = 2;
-/// The daemon is waiting: on leaving, the poster hands over to it.
-const REVOKE: u64 = 4;
+const GRANTED: u64 = 1;
 
 /// What a poster wants of the daemon.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,7 +116,8 @@ impl SendQueue {
     /// Whatever was posted by someone who saw the earlier state is visible after this.
     pub fn set_state(&self, state: State) {
         self.block.state.store(state as u32, SeqCst);
-        fence(SeqCst);
+        // Only that state affects receives, whose posters may have light fences.
+        if state == State::Error { fence_everyone() } else { fence(SeqCst) }
     }
 
     fn entry_at(&self, ticket: u32) -> usize {
@@ -213,51 +212,71 @@ impl SendQueue {
 
     /// The daemon lets the poster use the links that were opened in `generation`.
     pub fn grant(&self, generation: u32) {
-        self.block.path.store(u64::from(generation) << 32 | IDLE, SeqCst);
+        self.block.path.store(granted(generation), SeqCst);
     }
 
-    /// The daemon takes the path back, or asks for it.
+    /// The daemon ends the grant. Either it sees the poster inside, or the poster sees this.
     pub fn take_over(&self) -> Takeover {
-        // With this bit set, a poster can neither enter nor return to idle.
-        if self.block.path.fetch_or(REVOKE, SeqCst) & DIRECT != 0 {
-            return Takeover::Busy(Handle(self.block.link.load(Acquire)));
-        }
         self.block.path.store(ENGINE, SeqCst);
-        Takeover::Done
+        fence_everyone();
+        match self.block.link.load(SeqCst) {
+            0 => Takeover::Done,
+            link => Takeover::Busy(Handle(link)),
+        }
     }
 
-    /// Whether the grant still stands: the poster has not handed over.
+    /// Whether the grant still stands: neither side has ended it.
     pub fn is_granted(&self) -> bool {
-        self.block.path.load(SeqCst) & (IDLE | DIRECT) != 0
+        self.open_generation().is_some()
     }
 
     /// The generation of the grant, if the poster may enter.
     #[inline]
     pub fn open_generation(&self) -> Option<u32> {
         let path = self.block.path.load(SeqCst);
-        (path as u32 == IDLE as u32).then_some((path >> 32) as u32)
+        (path as u32 == GRANTED as u32).then_some((path >> 32) as u32)
     }
 
-    /// The poster takes the path for one request. Its threads take turns by a lock of their own.
-    #[inline]
-    pub fn enter(&self, generation: u32, link: Handle) -> bool {
-        let high = u64::from(generation) << 32;
-        self.block.link.store(link.0, Relaxed);
-        self.block.path.compare_exchange(high | IDLE, high | DIRECT, AcqRel, Relaxed).is_ok()
+    /// The poster takes the path for one request, if the grant stands. Either way it must
+    /// [leave](Self::leave). Its threads take turns by a lock of their own.
+    #[inline(always)]
+    pub fn enter(&self, generation: u32, link: Handle, fence: Fence) -> bool {
+        self.show(link, generation, fence)
     }
 
-    /// Returns false if the path went to the daemon instead, which must then be rung.
-    #[inline]
-    pub fn leave(&self, generation: u32) -> bool {
-        let high = u64::from(generation) << 32;
-        let kept = self.block.path.compare_exchange(high | DIRECT, high | IDLE, AcqRel, Relaxed);
-        kept.inspect_err(|_| self.surrender()).is_ok()
+    /// Returns false if the daemon may be waiting for this, in which case it must be rung.
+    #[inline(always)]
+    pub fn leave(&self, generation: u32, fence: Fence) -> bool {
+        let stands = self.show(Handle::NONE, generation, fence);
+        if !stands {
+            // The daemon interrupts nobody between dismissing a need and looking here again.
+            Fence::Full.apply();
+        }
+        stands
     }
 
-    /// The poster gives the path to the daemon, which must then be rung.
+    #[inline(always)]
+    fn show(&self, link: Handle, generation: u32, fence: Fence) -> bool {
+        match fence {
+            Fence::Light => {
+                self.block.link.store(link.0, Release);
+                fence.apply();
+            }
+            Fence::Full => self.block.link.store(link.0, SeqCst),
+        }
+        self.block.path.load(SeqCst) == granted(generation)
+    }
+
+    /// The poster ends the grant and leaves. The daemon must then be rung.
     pub fn surrender(&self) {
         self.block.path.store(ENGINE, SeqCst);
+        self.block.link.store(0, SeqCst);
     }
+}
+
+#[inline(always)]
+fn granted(generation: u32) -> u64 {
+    u64::from(generation) << 32 | GRANTED
 }
 
 #[cfg(test)]
@@ -273,12 +292,18 @@ mod tests {
     #[test]
     fn the_daemon_waits_for_a_poster_and_then_locks_it_out() {
         let queue = queue();
-        assert!(!queue.enter(0, Handle(9)));
-        queue.grant(5);
-        assert!(!queue.enter(4, Handle(9)) && queue.enter(5, Handle(9)));
-        assert_eq!(queue.take_over(), Takeover::Busy(Handle(9)));
-        assert!(!queue.leave(5) && !queue.enter(5, Handle(9)));
-        assert_eq!(queue.take_over(), Takeover::Done);
+        for fence in [Fence::Light, Fence::Full] {
+            let visit = |generation| {
+                [queue.enter(generation, Handle(9), fence), queue.leave(generation, fence)]
+            };
+            assert_eq!(visit(0), [false; 2]);
+            queue.grant(5);
+            assert_eq!([visit(4), visit(5)], [[false; 2], [true; 2]]);
+            assert!(queue.enter(5, Handle(9), fence));
+            assert_eq!(queue.take_over(), Takeover::Busy(Handle(9)));
+            assert!(!queue.leave(5, fence) && visit(5) == [false; 2]);
+            assert_eq!(queue.take_over(), Takeover::Done);
+        }
     }
 
     #[test]

@@ -1,9 +1,11 @@
 //! A send queue passes between its poster and the engine, and the doorbell wakes the daemon.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use softib_device::protocol::{Handle, QueueSize};
 use softib_models::check;
+use softib_models::ordering::Fence;
 use softib_models::shared::{Arena, Body, Need, Posted, ProcessBlock, SendQueue, Takeover};
 use softib_transport::{SendWork, State};
 
@@ -16,6 +18,8 @@ struct QueuePair {
     entries: [Watched<bool>; 2],
     /// Stands for all that the holder of the path may touch.
     carried_out: Watched<u32>,
+    /// The poster's own note.
+    rang: Cell<bool>,
 }
 
 impl QueuePair {
@@ -23,7 +27,12 @@ impl QueuePair {
         let size = QueueSize { depth: 2, segments: 1 };
         let sends = SendQueue::open(&Arena::create().unwrap().queues, 0, size, 0).unwrap();
         sends.grant(1);
-        Rc::new(Self { sends, entries: Default::default(), carried_out: Watched::new(0) })
+        Rc::new(Self {
+            sends,
+            entries: Default::default(),
+            carried_out: Watched::new(0),
+            rang: false.into(),
+        })
     }
 
     fn carry_out(&self, ticket: u32) {
@@ -35,28 +44,30 @@ impl QueuePair {
         self.sends.push(ticket, &SendWork::default(), Body::Segments(&[]));
     }
 
-    /// Returns whether the doorbell is to be rung, or `None` if the path is closed.
-    fn attempt(&self, ticket: u32, advance: fn(&SendQueue, u32)) -> Option<bool> {
-        let generation = self.sends.open_generation().filter(|&now| self.sends.enter(now, LINK))?;
-        if self.sends.taken() == ticket {
+    /// `None` if the path is closed.
+    fn attempt(&self, ticket: u32, advance: fn(&SendQueue, u32)) -> Option<()> {
+        let generation = self.sends.open_generation()?;
+        let entered = self.sends.enter(generation, LINK, Fence::Light);
+        if entered && self.sends.taken() == ticket {
             self.carry_out(ticket);
             advance(&self.sends, ticket);
         }
-        Some(!self.sends.leave(generation) && self.sends.ask(Need::Run))
+        let rings = !self.sends.leave(generation, Fence::Light) && self.sends.ask(Need::Run);
+        self.rang.set(self.rang.get() | rings);
+        entered.then_some(())
     }
 
     /// Returns whether the doorbell is to be rung.
     fn post(&self, ticket: u32) -> bool {
-        if self.sends.taken() == ticket
-            && let Some(rings) = self.attempt(ticket, SendQueue::bypass)
-        {
-            return rings;
+        if self.sends.taken() != ticket || self.attempt(ticket, SendQueue::bypass).is_none() {
+            self.push(ticket);
+            let (oldest, is_asked) = (self.sends.taken(), self.sends.is_asked(Need::Run));
+            let advance = |sends: &SendQueue, ticket| sends.set_taken(ticket + 1);
+            if oldest != ticket || is_asked || self.attempt(ticket, advance).is_none() {
+                self.rang.set(self.rang.get() | self.sends.ask(Need::Run));
+            }
         }
-        self.push(ticket);
-        let (oldest, is_asked) = (self.sends.taken(), self.sends.is_asked(Need::Run));
-        let advance = |sends: &SendQueue, ticket| sends.set_taken(ticket + 1);
-        let drained = (oldest == ticket && !is_asked).then(|| self.attempt(ticket, advance));
-        drained.flatten().unwrap_or_else(|| self.sends.ask(Need::Run))
+        self.rang.take()
     }
 
     /// One turn of the daemon. Returns whether it got the path, which it then gives back.

@@ -1,9 +1,9 @@
 //! Polling for completions.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 use softib_device::memory::copy_in_order;
@@ -21,7 +21,8 @@ use super::links::Outlet;
 use super::poster::{Stalled, WorkQueues};
 use super::reach::Reach;
 use super::receives::Receives;
-use crate::{CompletionQueue, Error, Reported, Result, lock};
+use crate::spin::SpinLock;
+use crate::{CompletionQueue, Error, Reported, Result};
 
 /// After this many empty polls in a row the core is offered to others. Whoever is to produce the
 /// completion may be waiting for it.
@@ -52,7 +53,7 @@ pub(super) struct SoftCompletionQueue {
     shared: shared::CompletionQueue,
     channel: Option<Arc<SoftChannel>>,
     pub stalled: Arc<Stalled>,
-    poller: Mutex<Poller>,
+    poller: SpinLock<Poller>,
 }
 
 impl SoftCompletionQueue {
@@ -99,7 +100,7 @@ impl SoftCompletionQueue {
             shared,
             channel,
             stalled: Arc::default(),
-            poller: Mutex::new(poller),
+            poller: SpinLock::new(poller),
         })
     }
 
@@ -113,7 +114,7 @@ impl SoftCompletionQueue {
     }
 
     pub fn set_xrc_queue(&self, number: Qpn, receives: Option<Arc<Receives>>) {
-        let queues = &mut lock(&self.poller).xrc_queues;
+        let queues = &mut self.poller.lock().xrc_queues;
         match receives {
             Some(receives) => queues.insert(number, receives),
             None => queues.remove(&number),
@@ -121,7 +122,7 @@ impl SoftCompletionQueue {
     }
 
     pub fn attach(&self, queues: &Arc<WorkQueues>) {
-        let poller = &mut *lock(&self.poller);
+        let poller = &mut *self.poller.lock();
         poller.queue_pairs.insert(queues.number, queues.clone());
         let withheld = poller.withheld.remove(&queues.number).into_iter().flatten();
         withheld.rev().for_each(|polled| poller.spilled.push_front(polled));
@@ -129,7 +130,7 @@ impl SoftCompletionQueue {
 
     /// Keeps a queue pair's completions from the program until it is attached again or purged.
     pub fn withhold(&self, queues: &WorkQueues) {
-        let poller = &mut *lock(&self.poller);
+        let poller = &mut *self.poller.lock();
         poller.queue_pairs.remove(&queues.number);
         poller.withheld.entry(queues.number).or_default();
     }
@@ -144,7 +145,7 @@ impl SoftCompletionQueue {
 
     /// Removes the completions of a queue pair that has been reset or destroyed.
     pub fn purge(&self, queues: &WorkQueues) {
-        let poller = &mut *lock(&self.poller);
+        let poller = &mut *self.poller.lock();
         self.spill(poller);
         poller.spilled.extend(poller.withheld.remove(&queues.number).into_iter().flatten());
         poller.spilled.retain(|Polled { entry, .. }| {
@@ -160,7 +161,7 @@ impl SoftCompletionQueue {
     fn poll_with(&self, most: usize, mut sink: impl FnMut(&Polled)) -> Result<usize> {
         self.holding.session.admit(Verb::Poll, self.handle)?;
         self.stalled.retry();
-        let (mut guard, mut count) = (lock(&self.poller), 0);
+        let (mut guard, mut count) = (self.poller.lock(), 0);
         let Poller {
             reader,
             spilled,
@@ -273,7 +274,7 @@ fn scatter(
     let mut rest = payload.get(..entry.carried.length.into())?;
     for piece in pieces(&segments, entry.carried.offset.into(), rest.len() as u32) {
         let bytes = rest.split_off(..piece.length as usize)?;
-        let _hazard = session.block.hazard(queues.bell, [piece.key, 0]);
+        let _hazard = session.hazard(queues.bell, [piece.key, 0]);
         reach.visit(session, receives.domain, piece, Access::LOCAL_WRITE, |offset, to, len| {
             // SAFETY: the target lies in a region that the program registered as writable, and
             // the hazard keeps it registered. The visits add up to the length of `bytes`.
@@ -310,14 +311,14 @@ impl CompletionQueue for SoftCompletionQueue {
 
     fn peek(&self) -> Result<u32> {
         self.stalled.retry();
-        let poller = lock(&self.poller);
+        let poller = self.poller.lock();
         Ok((poller.spilled.len() as u64 + self.shared.unpolled()) as u32)
     }
 
     fn resize(&self, entries: u32) -> Result<()> {
         self.context.admit(Verb::ResizeCompletionQueue)?;
         // With polls held off, two threads' resizes take effect here in the daemon's order.
-        let poller = lock(&self.poller);
+        let poller = self.poller.lock();
         let resized = self.context.call(&ResizeCompletionQueue {
             queue: self.handle,
             entries,
@@ -347,7 +348,7 @@ impl CompletionQueue for SoftCompletionQueue {
     fn destroy(&self) -> Result<Reported> {
         self.context.admit(Verb::DestroyCompletionQueue)?;
         let destroy = || {
-            let mut poller = lock(&self.poller);
+            let mut poller = self.poller.lock();
             self.context.destroy(self.handle).map(|_| poller.is_destroyed = true)
         };
         let completion_events = match &self.channel {

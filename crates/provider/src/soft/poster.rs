@@ -1,7 +1,7 @@
 //! Posting: a request is carried out on the spot if it can be, and otherwise left in the ring.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, fence};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, Weak};
 
 use arrayvec::ArrayVec;
@@ -19,6 +19,7 @@ use super::direct::Halt;
 use super::links::{Links, Outlet};
 use super::receives::Receives;
 use super::session::Session;
+use crate::spin::SpinLock;
 use crate::{Capacity, Errno, Error, Posting, Result, Uncancellable, lock};
 
 /// The data path of a queue pair. Its completion queues hold it too.
@@ -43,7 +44,7 @@ pub(super) struct WorkQueues {
 
 #[derive(Default)]
 pub(super) struct Progress {
-    poster: Mutex<Poster>,
+    poster: SpinLock<Poster>,
     /// The first ticket whose slot is not free again.
     retired: AtomicU32,
     /// Whether the queue pair is on each of its stall lists.
@@ -131,7 +132,7 @@ impl WorkQueues {
     #[inline]
     pub unsafe fn post_sends(self: &Arc<Self>, requests: &[Posting<'_>]) -> Result<()> {
         self.session.admit(Verb::PostSend, self.handle)?;
-        let poster = &mut *lock(&self.progress.poster);
+        let poster = &mut *self.progress.poster.lock();
         requests.iter().take(1).for_each(|first| poster.links.prepare(first));
         if poster.closing {
             return Err(Error::closed("queue pair"));
@@ -232,7 +233,7 @@ impl WorkQueues {
     /// For a poll. Returns whether the queue pair stays on stall list `list`.
     fn retry(&self, list: usize) -> bool {
         // Posters take the list's lock while they hold this one.
-        let Ok(mut poster) = self.progress.poster.try_lock() else { return true };
+        let Some(mut poster) = self.progress.poster.try_lock() else { return true };
         match if poster.closing { Ok(()) } else { self.drain(&mut poster) } {
             Ok(()) => {
                 self.progress.listed[list].store(false, Relaxed);
@@ -260,17 +261,18 @@ impl WorkQueues {
             return Err(Halt::Declined);
         }
         let link = links.find(self, generation, work).ok_or(Halt::Declined)?;
-        if !self.sends.enter(generation, link.opened.link) {
-            return Err(Halt::Closed);
-        }
-        // The engine may have had the path, run the request and given the path back meanwhile.
-        let outcome = match self.sends.taken() == ticket {
-            true => link.carry_out(self, ticket, work, body).map(|()| advance(&self.sends, ticket)),
-            false => Ok(()),
+        let fence = self.session.fence;
+        let outcome = if !self.sends.enter(generation, link.opened.link, fence) {
+            Err(Halt::Closed)
+        } else if self.sends.taken() == ticket {
+            link.carry_out(self, ticket, work, body).map(|()| advance(&self.sends, ticket))
+        } else {
+            // The engine has had the path, run the request and given the path back meanwhile.
+            Ok(())
         };
         if outcome == Err(Halt::Abandoned) {
             self.sends.surrender();
-        } else if !self.sends.leave(generation) {
+        } else if !self.sends.leave(generation, fence) {
             self.ask(Need::Run);
         }
         outcome
@@ -311,7 +313,7 @@ impl WorkQueues {
             audit.posted_receive(self);
         }
         // Either the daemon's flush sees the receive, or this sees the state.
-        fence(SeqCst);
+        self.session.fence.apply();
         if self.sends.state() == State::Error {
             self.session.ring(self.bell);
         }
@@ -332,14 +334,14 @@ impl WorkQueues {
     }
 
     pub fn forget_sends(&self) {
-        let mut poster = lock(&self.progress.poster);
+        let mut poster = self.progress.poster.lock();
         poster.links = Links::default();
         self.audit.iter().for_each(|audit| audit.clear());
         self.progress.retired.store(poster.next_ticket, Release);
     }
 
     pub fn set_closing(&self, closing: bool) {
-        lock(&self.progress.poster).closing = closing;
+        self.progress.poster.lock().closing = closing;
         if !self.shares_receives {
             self.receives.set_closing(closing);
         }

@@ -2,9 +2,10 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use softib_device::limits;
+use softib_device::ordering::is_alone;
 use softib_device::protocol::{
     CreateSharedReceiveQueue, Handle, PrepareReceives, SwitchReceives, Verb,
 };
@@ -16,7 +17,8 @@ use super::completion_queue::SoftCompletionQueue;
 use super::context::{Child, Holding, SoftContext};
 use super::domain::SoftDomain;
 use super::session::Session;
-use crate::{Errno, Error, QueueSize, Reported, Result, SharedReceiveQueue, explain, lock};
+use crate::spin::SpinLock;
+use crate::{Errno, Error, QueueSize, Reported, Result, SharedReceiveQueue, explain};
 
 struct Writer {
     position: u64,
@@ -80,7 +82,7 @@ pub(super) struct Receives {
     first: Ring,
     segments: u32,
     pub domain: Handle,
-    writer: Mutex<Writer>,
+    writer: SpinLock<Writer>,
     retired: AtomicU32,
 }
 
@@ -92,7 +94,7 @@ impl Receives {
         domain: Handle,
     ) -> Result<Arc<Self>> {
         let first = Ring::open(session, block, size)?;
-        let writer = Mutex::new(Writer {
+        let writer = SpinLock::new(Writer {
             position: 0,
             posted: 0,
             depth: size.depth,
@@ -134,7 +136,7 @@ impl Receives {
         if segments.len() > self.segments as usize {
             return Err(self.too_many(segments.len()));
         }
-        let writer = &mut *lock(&self.writer);
+        let writer = &mut *self.writer.lock();
         writer.check_open()?;
         if self.held(writer) >= writer.depth {
             return Err(full(writer.depth));
@@ -160,11 +162,11 @@ impl Receives {
     }
 
     pub fn set_closing(&self, closing: bool) {
-        lock(&self.writer).closing = closing;
+        self.writer.lock().closing = closing;
     }
 
     pub fn check_open(&self) -> Result<()> {
-        lock(&self.writer).check_open()
+        self.writer.lock().check_open()
     }
 
     /// Frees the slot of a receive that has ended.
@@ -173,13 +175,16 @@ impl Receives {
         let busy = self.ring_of(slot).busy(slot);
         if busy.load(Relaxed) {
             busy.store(false, Release);
-            self.retired.fetch_add(1, Release);
+            match is_alone() {
+                true => self.retired.store(self.retired.load(Relaxed).wrapping_add(1), Release),
+                false => _ = self.retired.fetch_add(1, Release),
+            }
         }
     }
 
     /// The slot and identifier of every receive that has not been polled, oldest first.
     pub fn outstanding(&self) -> Vec<(u32, u64)> {
-        let writer = lock(&self.writer);
+        let writer = self.writer.lock();
         let rings = std::iter::successors(Some(&self.first), |ring| {
             ring.larger.get().map(|larger| &**larger)
         });
@@ -254,7 +259,7 @@ impl SharedReceiveQueue for SoftSharedReceiveQueue {
     }
 
     fn size(&self) -> QueueSize {
-        QueueSize { depth: lock(&self.receives.writer).depth, segments: self.receives.segments }
+        QueueSize { depth: self.receives.writer.lock().depth, segments: self.receives.segments }
     }
 
     fn post(&self, id: u64, segments: &[Segment]) -> Result<()> {
@@ -263,11 +268,11 @@ impl SharedReceiveQueue for SoftSharedReceiveQueue {
     }
 
     fn limit(&self) -> u32 {
-        self.receives.ring_of(lock(&self.receives.writer).slots).shared.limit()
+        self.receives.ring_of(self.receives.writer.lock().slots).shared.limit()
     }
 
     fn set_limit(&self, limit: u32) -> Result<()> {
-        let writer = lock(&self.receives.writer);
+        let writer = self.receives.writer.lock();
         if limit > writer.depth {
             return Err(Error::invalid(format!(
                 "a limit of {limit} is above the queue's depth of {}",
@@ -280,7 +285,7 @@ impl SharedReceiveQueue for SoftSharedReceiveQueue {
 
     fn resize(&self, depth: u32) -> Result<()> {
         limits::at_most("work requests", depth, limits::MAX_DEPTH)?;
-        let writer = &mut *lock(&self.receives.writer);
+        let writer = &mut *self.receives.writer.lock();
         let (held, ring) =
             (self.receives.held(writer), &self.receives.ring_of(writer.slots).shared);
         if depth < held.max(ring.limit()).max(1) {

@@ -2,17 +2,18 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rustc_hash::FxHashMap;
 use rustix::event::epoll;
 use rustix::fs::{Mode, OFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use softib_device::memory::{self, Probe, ProcessMemory, Run};
+use softib_device::ordering::{Fence, is_alone};
 use softib_device::protocol::{
     Attach, Attached, Command, CountCall, Explain, Handle, Message, Verb,
 };
-use softib_device::shared::{Allocator, Arena, Counter, KeyTable, ProcessBlock, Window};
+use softib_device::shared::{Allocator, Arena, Counter, Hazard, KeyTable, ProcessBlock, Window};
 use softib_transport::{Access, Segment};
 use softib_wire::Guid;
 
@@ -21,17 +22,19 @@ use super::context::SoftContext;
 use super::links::Peers;
 use super::reach::Owner;
 use crate::process::Incarnation;
-use crate::{Error, Result, Uncancellable, explain, lock};
+use crate::spin::{SpinGuard, SpinLock};
+use crate::{Error, Result, Uncancellable, explain};
 
 #[derive(Default)]
 #[repr(align(64))]
-struct LaneLock(Mutex<()>);
+struct LaneLock(SpinLock<()>);
 
 pub(super) struct Session {
     pub connection: Connection,
     pub process: Handle,
     pub incarnation: Incarnation,
     pub keys: KeyTable,
+    pub fence: Fence,
     pub arena: Arena,
     pub block: ProcessBlock,
     pub pages: Arc<Allocator>,
@@ -75,11 +78,13 @@ impl Session {
                 Probe::default(),
             )));
         }
+        let keys = KeyTable::open(keys)?;
         Ok(Arc::new(Self {
             connection,
             process,
             incarnation: Incarnation::current(),
-            keys: KeyTable::open(keys)?,
+            fence: Fence::choose(keys.daemon_interrupts()),
+            keys,
             block: ProcessBlock::open(&arena.queues, block)?,
             pages: Allocator::new(arena.data.clone()),
             arena,
@@ -135,8 +140,18 @@ impl Session {
 
     /// Keeps this process's threads from publishing to their lane of `queue` at the same time.
     #[inline]
-    pub fn lock_lane(&self, queue: Handle) -> MutexGuard<'_, ()> {
-        lock(&self.lane_locks[queue.0 as usize % self.lane_locks.len()].0)
+    pub fn lock_lane(&self, queue: Handle) -> SpinGuard<'_, ()> {
+        self.lane_locks[queue.0 as usize % self.lane_locks.len()].0.lock()
+    }
+
+    /// Holds up the deregistration of two keys. `hint` spreads threads over the slots.
+    #[inline(always)]
+    pub fn hazard(&self, hint: u32, keys: [u32; 2]) -> Hazard<'_> {
+        // A forked child shares the slots with its parent.
+        match is_alone() && self.incarnation.is_current() {
+            true => self.block.lone_hazard(keys, self.fence),
+            false => self.block.hazard(hint, keys),
+        }
     }
 
     /// A descriptor that is readable when `counter` is above zero, or the daemon has ended.
