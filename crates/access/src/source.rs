@@ -71,7 +71,7 @@ impl Hub {
 
     pub(crate) fn wake(&self) {
         // The table keeps its room, or the next sleeper would have to allocate.
-let sleepers: smallvec::SmallVec<[_; 4]> = lock(&self.0.sleepers).drain().collect();
+        let sleepers: smallvec::SmallVec<[_; 4]> = lock(&self.0.sleepers).drain().collect();
         sleepers.into_iter().for_each(|(_, waker)| waker.wake());
     }
 

@@ -92,7 +92,7 @@ impl Completion {
     }
 
     /// Adds what the packets of a received message said.
-    #[inline]
+    #[inline(always)]
     pub fn arrived(
         mut self,
         route: &Route,

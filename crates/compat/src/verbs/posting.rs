@@ -46,15 +46,20 @@ pub fn address_datagram(work: &mut SendWork, target: DatagramTarget) -> Result<(
     Ok(())
 }
 
-#[inline]
-fn send_work(request: &ibv_send_wr, service: Service) -> Result<SendWork> {
+#[cold]
+fn unknown_opcode(opcode: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("the opcode {opcode} is not supported"))
+}
+
+/// `work` starts out as the default. Returning one instead would double the cost of this.
+#[inline(always)]
+fn translate(request: &ibv_send_wr, service: Service, work: &mut SendWork) -> Result<()> {
     let opcode = u8::try_from(request.opcode)
         .ok()
         .and_then(|code| SendOpcode::try_read_from_bytes(&[code]).ok());
-    let opcode = opcode
-        .ok_or_else(|| Error::invalid(format!("the opcode {} is not supported", request.opcode)))?;
-    let flags = SendFlags::from_bits_truncate(request.send_flags as u8);
-    let mut work = SendWork { id: request.wr_id, opcode, flags, ..SendWork::default() };
+    let opcode = opcode.ok_or_else(|| unknown_opcode(request.opcode))?;
+    (work.id, work.opcode) = (request.wr_id, opcode);
+    work.flags = SendFlags::from_bits_truncate(request.send_flags as u8);
     if opcode.has_immediate() {
         work.immediate = u32::from_be(request.imm_data);
     }
@@ -69,7 +74,7 @@ fn send_work(request: &ibv_send_wr, service: Service) -> Result<SendWork> {
             WindowKind::OfQueuePair,
             request.rkey,
             &request.bind_info,
-            &mut work,
+            work,
         )?,
         _ => {}
     }
@@ -77,7 +82,7 @@ fn send_work(request: &ibv_send_wr, service: Service) -> Result<SendWork> {
     unsafe {
         let target = &request.wr;
         match opcode.operation() {
-            Operation::Send if service == Service::Ud => address_datagram(&mut work, target.ud)?,
+            Operation::Send if service == Service::Ud => address_datagram(work, target.ud)?,
             Operation::Write | Operation::Read | Operation::AtomicWrite => {
                 (work.remote_address, work.remote_key) =
                     (target.rdma.remote_addr, target.rdma.rkey);
@@ -95,14 +100,15 @@ fn send_work(request: &ibv_send_wr, service: Service) -> Result<SendWork> {
             _ => {}
         }
     }
-    Ok(work)
+    Ok(())
 }
 
 entry! {
     data fn post_send(queue_pair: Object<QueuePair>, first: Object<ibv_send_wr>, refused: Out<Object<ibv_send_wr>>) -> Code {
         let queue_pair = queue_pair.get()?;
         post_chain(first, refused, |request| {
-            let work = send_work(request, queue_pair.service)?;
+            let mut work = SendWork::default();
+            translate(request, queue_pair.service, &mut work)?;
             let segments = request.sg_list.first(if work.opcode.operation() == Operation::Local { 0 } else { request.num_sge })?;
             // SAFETY: the C caller vouches for its inline data.
             unsafe { queue_pair.inner.post_sends(&[Posting { work: &work, segments }]) }.map(|()| request.next)

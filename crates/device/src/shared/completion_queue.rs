@@ -3,6 +3,7 @@
 //! Each producing process has a lane of its own, so one that stops or dies blocks nobody else.
 //! Entries carry a stamp from the queue's epoch, by which the reader merges the lanes in order.
 
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
@@ -168,7 +169,9 @@ impl CompletionQueue {
 
     fn open_lane(&self, index: u32, offset: u64, entries: u32) -> Result<Lane> {
         let slots = self.window.block(offset, Self::lane_len(entries))?;
-        Ok(Lane { queue: self.clone(), slots, index: index as usize, entries })
+        let control =
+            self.block.part(offset_of!(Header, lanes) + index as usize * size_of::<LaneControl>());
+        Ok(Lane { queue: self.clone(), slots, control, entries })
     }
 
     /// The event comes with the completion after the next `skipped` of that kind.
@@ -252,7 +255,7 @@ fn ahead(end: u32, head: u32) -> u32 {
 pub struct Lane {
     queue: CompletionQueue,
     slots: Block<AtomicU32>,
-    index: usize,
+    control: Block<LaneControl>,
     entries: u32,
 }
 
@@ -266,11 +269,6 @@ impl Lane {
     }
 
     #[inline]
-    fn control(&self) -> &LaneControl {
-        &self.queue.block.lanes[self.index]
-    }
-
-    #[inline]
     fn slot_at(&self, position: u32) -> usize {
         (position & (self.entries - 1)) as usize * ENTRY_LEN
     }
@@ -278,7 +276,7 @@ impl Lane {
     /// Holds room for an entry, unless the lane or the whole queue is full.
     #[inline(always)]
     pub fn reserve(&self) -> Option<Reservation<'_>> {
-        let producer = &self.control().producer;
+        let producer = &self.control.producer;
         let end = add_among_threads(&producer.reserved, 1);
         let reservation = Reservation(self);
         (self.is_within_share(ahead(end, producer.known_head.load(Acquire)))
@@ -292,9 +290,10 @@ impl Lane {
         held <= header.share.load(Relaxed).min(self.entries) && header.crowded.load(Relaxed) == 0
     }
 
+    #[inline(never)]
     fn has_room_up_to(&self, end: u32) -> bool {
-        let head = self.control().consumer.head.load(Acquire);
-        self.control().producer.known_head.store(head, Release);
+        let head = self.control.consumer.head.load(Acquire);
+        self.control.producer.known_head.store(head, Release);
         if self.is_within_share(ahead(end, head)) {
             return true;
         }
@@ -315,20 +314,21 @@ impl Lane {
             return None;
         }
         self.mark_crowded();
-        self.control().producer.reserved.fetch_add(1, Relaxed);
+        self.control.producer.reserved.fetch_add(1, Relaxed);
         Some(Reservation(self))
     }
 
     /// Where the next entry goes.
     #[inline]
     pub fn tail(&self) -> u32 {
-        self.control().producer.tail.load(Relaxed)
+        self.control.producer.tail.load(Relaxed)
     }
 
-    /// Starts to take the next slot from the reader, which is most likely spinning on it.
+    /// Starts to take the next slot from the reader, which may be spinning on it, and a later one.
     #[inline]
     pub fn prepare(&self) {
         self.slots.prefetch::<true>(self.slot_at(self.tail()));
+        self.slots.prefetch::<true>(self.slot_at(self.tail().wrapping_add(4)));
     }
 
     /// Whether the entry meant for `position` got there. For a lane whose producer has died.
@@ -344,8 +344,8 @@ impl Lane {
     /// Makes the lane of a producer that has left, or died, fit for another.
     pub fn repair(&self) {
         let tail = self.tail().wrapping_add(self.stamp_at(self.tail()).is_some().into());
-        self.control().producer.tail.store(tail, Release);
-        self.control().producer.reserved.store(tail, Release);
+        self.control.producer.tail.store(tail, Release);
+        self.control.producer.reserved.store(tail, Release);
     }
 
     /// The stamp of the entry at `position`, if that has been published.
@@ -369,7 +369,7 @@ impl Lane {
         if self.queue.block.timed.load(Relaxed) != 0 {
             into.time = self.slots.read(slot + TIME_AT).unwrap_or(0);
         }
-        self.control().consumer.head.store(position.wrapping_add(1), Release);
+        self.control.consumer.head.store(position.wrapping_add(1), Release);
         is_valid
     }
 }
@@ -398,7 +398,7 @@ impl Reservation<'_> {
         let [sequence, stamped] = lane.slots.get::<[AtomicU32; 2]>(slot);
         stamped.store(stamp, Relaxed);
         sequence.store(position.wrapping_add(1), Release);
-        lane.control().producer.tail.store(position.wrapping_add(1), Release);
+        lane.control.producer.tail.store(position.wrapping_add(1), Release);
         if barrier {
             epoch.fetch_add(1, AcqRel);
         }
@@ -407,6 +407,6 @@ impl Reservation<'_> {
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        self.0.control().producer.reserved.fetch_sub(1, Relaxed);
+        self.0.control.producer.reserved.fetch_sub(1, Relaxed);
     }
 }

@@ -75,16 +75,31 @@ impl CompletionReader {
     #[inline(always)]
     fn pick(&mut self) -> Result<usize, bool> {
         const OWNER: usize = CompletionQueue::OWNER_LANE as usize;
-        let Some(first) = self.cursors.iter().position(|cursor| cursor.stamp().is_some()) else {
+        let mut fronts = self.cursors.iter().enumerate();
+        let Some((first, stamp)) =
+            fronts.find_map(|(index, cursor)| Some((index, cursor.stamp()?)))
+        else {
             self.streak = 0;
             return Err(false);
         };
+        if self.age(stamp) >= 0 {
+            if first == OWNER && self.streak < OWNER_STREAK {
+                self.streak += 1;
+                return Ok(OWNER);
+            }
+            if self.turn <= first || self.turn == self.cursors.len() {
+                (self.turn, self.streak) = (first + 1, 0);
+                return Ok(first);
+            }
+        }
+        self.pick_in_turn(first)
+    }
+
+    /// The lanes before `first` are empty.
+    #[inline(never)]
+    fn pick_in_turn(&mut self, first: usize) -> Result<usize, bool> {
         let is_ready =
             |index: usize| self.cursors[index].stamp().is_some_and(|stamp| self.age(stamp) >= 0);
-        if first == OWNER && self.streak < OWNER_STREAK && is_ready(OWNER) {
-            self.streak += 1;
-            return Ok(OWNER);
-        }
         let in_turn = (self.turn.max(first)..self.cursors.len()).chain(first..self.turn);
         let index = { in_turn }.find(|&index| is_ready(index)).ok_or(true)?;
         (self.turn, self.streak) = (index + 1, 0);
@@ -93,6 +108,7 @@ impl CompletionReader {
 
     /// Moves on to the oldest stamp. An older entry may land in a lane just after we look there,
     /// but not after we have seen its successor, so two looks that agree are right.
+    #[inline(never)]
     fn settle(&mut self) -> Result<()> {
         let mut seen = None;
         loop {

@@ -98,7 +98,6 @@ impl ProcessBlock {
     #[inline(always)]
     pub fn lone_hazard(&self, keys: [u32; 2], fence: Fence) -> Hazard<'_> {
         let slot = &self.0.lone_hazard.keys;
-        debug_assert_eq!(slot.load(Relaxed), 0);
         slot.store(pack(keys), Release);
         fence.apply();
         Hazard(slot)

@@ -14,6 +14,7 @@ use super::window::Block;
 use super::{SegmentList, Window};
 use crate::Result;
 use crate::atomic::{AtomicU32, AtomicU64};
+use crate::limits::MAX_SEGMENTS;
 use crate::protocol::{Handle, QueueSize};
 
 shared! {
@@ -72,25 +73,28 @@ pub struct Offer {
 pub struct ReceiveQueue {
     block: Block<Header>,
     slots: u32,
-    stride: usize,
-    max_segments: u32,
+    max_segments: u8,
 }
 
 impl ReceiveQueue {
-    fn geometry(size: QueueSize) -> (u32, usize) {
-        let stride = size_of::<Body>() + size.segments as usize * size_of::<Segment>();
-        ((2 * size.depth).max(8).next_power_of_two(), stride)
+    #[inline(always)]
+    fn stride(segments: u32) -> usize {
+        size_of::<Body>() + segments as usize * size_of::<Segment>()
+    }
+
+    fn slots_for(depth: u32) -> u32 {
+        (2 * depth).max(8).next_power_of_two()
     }
 
     pub fn len_for(size: QueueSize) -> usize {
-        let (slots, stride) = Self::geometry(size);
-        size_of::<Header>() + slots as usize * (8 + stride)
+        size_of::<Header>()
+            + Self::slots_for(size.depth) as usize * (8 + Self::stride(size.segments))
     }
 
     pub fn open(window: &Arc<Window>, offset: u64, size: QueueSize) -> Result<Self> {
-        let (slots, stride) = Self::geometry(size);
+        let slots = Self::slots_for(size.depth);
         let block = window.block(offset, Self::len_for(size))?;
-        Ok(Self { block, slots, stride, max_segments: size.segments })
+        Ok(Self { block, slots, max_segments: size.segments.min(MAX_SEGMENTS) as u8 })
     }
 
     /// Whether a queue of this depth would have a ring of this size, or a smaller one.
@@ -128,11 +132,11 @@ impl ReceiveQueue {
     #[inline]
     fn body_at(&self, slot: u32) -> usize {
         let bodies = size_of::<Header>() + 8 * self.slots as usize;
-        bodies + (slot & (self.slots - 1)) as usize * self.stride
+        bodies + (slot & (self.slots - 1)) as usize * Self::stride(self.max_segments.into())
     }
 
     /// The owner offers a receive whose segments are within the queue's limit.
-    #[inline]
+    #[inline(always)]
     pub fn post(&self, position: u64, ordinal: u32, id: u64, segments: &[Segment]) {
         let slot = self.slot_of(position);
         let body = self.body_at(slot);
@@ -158,14 +162,32 @@ impl ReceiveQueue {
     pub fn read(&self, slot: u32, segments: &mut SegmentList) -> (u64, u32) {
         let at = self.body_at(slot);
         let body: Body = self.block.read(at).unwrap_or_default();
-        let count = body.segments.min(self.max_segments);
+        let count = body.segments.min(self.max_segments.into());
         self.block.read_segments(at + size_of::<Body>(), count, segments);
         (body.id, body.ordinal)
+    }
+
+    /// An empty one if the receive has none.
+    #[inline(always)]
+    pub fn first_segment(&self, slot: u32) -> Segment {
+        let at = self.body_at(slot);
+        match self.block.read::<Body>(at) {
+            Some(body) if body.segments.min(self.max_segments.into()) > 0 => {
+                self.block.read(at + size_of::<Body>()).unwrap_or_default()
+            }
+            _ => Segment::default(),
+        }
     }
 
     /// Finds the next receive. What was read is good if [`ReceiveQueue::claim`] then succeeds.
     #[inline(always)]
     pub fn peek(&self, segments: &mut SegmentList) -> Option<Offer> {
+        self.offer().inspect(|offer| _ = self.read(offer.slot, segments))
+    }
+
+    /// The same, without its segments.
+    #[inline(always)]
+    pub fn offer(&self) -> Option<Offer> {
         let mut position = self.block.claimants.head.load(Relaxed);
         // A ring in order needs two laps at most. One that is not must not hold us up.
         for _ in 0..3 * self.slots {
@@ -174,7 +196,7 @@ impl ReceiveQueue {
             let step = match ((word >> 32) as u32).wrapping_sub(self.lap_of(position)) {
                 u32::MAX => return None,
                 0 if word as u32 == 0 => {
-                    let (id, ordinal) = self.read(slot, segments);
+                    let Body { id, ordinal, .. } = self.block.read(self.body_at(slot))?;
                     return Some(Offer { id, slot, position, ordinal });
                 }
                 0 => 1,
@@ -185,7 +207,7 @@ impl ReceiveQueue {
         None
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn claim(&self, offer: &Offer, claimant: Claimant) -> bool {
         let offered = u64::from(self.lap_of(offer.position)) << 32;
         let claimed = offered | u64::from(claimant.0);
@@ -196,12 +218,12 @@ impl ReceiveQueue {
         won
     }
 
-    /// Fetches the receives after `offer` while nobody is waiting for them.
+    /// Fetches the receives after the one in `slot` while nobody is waiting for them.
     #[inline]
-    pub fn look_ahead(&self, offer: &Offer) {
-        self.block.prefetch::<true>(self.word_at(offer.slot + 1));
-        self.block.prefetch::<false>(self.body_at(offer.slot + 1));
-        self.block.prefetch::<false>(self.body_at(offer.slot + 3));
+    pub fn look_ahead(&self, slot: u32) {
+        self.block.prefetch::<true>(self.word_at(slot + 1));
+        self.block.prefetch::<false>(self.body_at(slot + 1));
+        self.block.prefetch::<false>(self.body_at(slot + 3));
     }
 
     pub fn is_claimed_by(&self, slot: u32, claimant: Claimant) -> bool {

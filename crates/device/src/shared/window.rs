@@ -207,9 +207,15 @@ impl<H: Shared> Deref for Block<H> {
 }
 
 impl<H> Block<H> {
-    #[inline]
+    /// The part at `offset`, as a block of its own.
+    pub fn part<T: Shared>(&self, offset: usize) -> Block<T> {
+        let start = NonNull::from(self.get::<T>(offset)).cast();
+        Block { start, len: size_of::<T>(), _window: self._window.clone(), header: PhantomData }
+    }
+
+    #[inline(always)]
     fn pointer<T>(&self, offset: usize, count: usize) -> *mut T {
-        assert!(offset <= self.len && count * size_of::<T>() <= self.len - offset);
+        assert!(offset.checked_add(count * size_of::<T>()).is_some_and(|end| end <= self.len));
         assert!(align_of::<T>() <= BLOCK_ALIGN && offset.is_multiple_of(align_of::<T>()));
         // SAFETY: the offset was just checked to lie in the block.
         unsafe { self.start.add(offset).cast().as_ptr() }

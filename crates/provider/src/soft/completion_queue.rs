@@ -28,12 +28,39 @@ use crate::{CompletionQueue, Error, Reported, Result};
 /// completion may be waiting for it.
 const POLLS_BEFORE_YIELD: u32 = 512;
 
+/// Those that complete on a queue. Often there is only one, which is then found without hashing.
+#[derive(Default)]
+struct QueuePairs {
+    all: FxHashMap<Qpn, Arc<WorkQueues>>,
+    newest: Option<Arc<WorkQueues>>,
+}
+
+impl QueuePairs {
+    fn insert(&mut self, queues: Arc<WorkQueues>) {
+        self.all.insert(queues.number, queues.clone());
+        self.newest = Some(queues);
+    }
+
+    fn remove(&mut self, number: Qpn) {
+        self.all.remove(&number);
+        self.newest.take_if(|newest| newest.number == number);
+    }
+
+    #[inline(always)]
+    fn find(&self, number: Qpn) -> Option<&WorkQueues> {
+        match &self.newest {
+            Some(newest) if newest.number == number => Some(newest),
+            _ => self.all.get(&number).map(|queues| &**queues),
+        }
+    }
+}
+
 struct Poller {
     reader: CompletionReader,
     /// Entries that were taken out of the lanes in order to remove others from among them.
     spilled: VecDeque<Polled>,
     latest: Polled,
-    queue_pairs: FxHashMap<Qpn, Arc<WorkQueues>>,
+    queue_pairs: QueuePairs,
     /// What has come for queue pairs that are being reset or destroyed, which may yet fail.
     withheld: FxHashMap<Qpn, Vec<Polled>>,
     xrc_queues: FxHashMap<Qpn, Arc<Receives>>,
@@ -80,7 +107,7 @@ impl SoftCompletionQueue {
             reader: CompletionReader::new(shared.clone()),
             spilled: VecDeque::new(),
             latest: Entry::default().into(),
-            queue_pairs: FxHashMap::default(),
+            queue_pairs: QueuePairs::default(),
             withheld: FxHashMap::default(),
             xrc_queues: FxHashMap::default(),
             reach: Reach::default(),
@@ -123,7 +150,7 @@ impl SoftCompletionQueue {
 
     pub fn attach(&self, queues: &Arc<WorkQueues>) {
         let poller = &mut *self.poller.lock();
-        poller.queue_pairs.insert(queues.number, queues.clone());
+        poller.queue_pairs.insert(queues.clone());
         let withheld = poller.withheld.remove(&queues.number).into_iter().flatten();
         withheld.rev().for_each(|polled| poller.spilled.push_front(polled));
     }
@@ -131,7 +158,7 @@ impl SoftCompletionQueue {
     /// Keeps a queue pair's completions from the program until it is attached again or purged.
     pub fn withhold(&self, queues: &WorkQueues) {
         let poller = &mut *self.poller.lock();
-        poller.queue_pairs.remove(&queues.number);
+        poller.queue_pairs.remove(queues.number);
         poller.withheld.entry(queues.number).or_default();
     }
 
@@ -190,10 +217,9 @@ impl SoftCompletionQueue {
                 }
                 continue;
             }
-            let Some(queues) = queue_pairs.get(&latest.entry.completion.queue_pair) else {
-                withheld
-                    .entry(latest.entry.completion.queue_pair)
-                    .and_modify(|kept| kept.push(*latest));
+            let number = latest.entry.completion.queue_pair;
+            let Some(queues) = queue_pairs.find(number) else {
+                withheld.entry(number).and_modify(|kept| kept.push(*latest));
                 continue;
             };
             if let Some(audit) = &queues.audit {
@@ -241,7 +267,7 @@ impl SoftCompletionQueue {
             return true;
         }
         let mut posted = Posted::empty();
-        for queues in poller.queue_pairs.values() {
+        for queues in poller.queue_pairs.all.values() {
             let mut flush = |ticket, id, kind| {
                 let completion = Completion::new(id, queues.number, kind, Status::Flushed);
                 poller.spilled.push_back(Entry { completion, ticket, ..Entry::default() }.into());
@@ -264,18 +290,34 @@ impl SoftCompletionQueue {
 
 /// Puts a message that rode in its completion into the receive's buffers.
 #[inline(always)]
-fn scatter(
-    queues: &WorkQueues,
-    reach: &Reach,
-    Polled { entry, payload, .. }: &Polled,
-) -> Option<()> {
+fn scatter(queues: &WorkQueues, reach: &Reach, polled: &Polled) -> Option<()> {
+    let (session, receives, carried) = (&queues.session, &queues.receives, polled.entry.carried);
+    let bytes = polled.payload.get(..carried.length.into())?;
+    let first = receives.first_segment(polled.entry.ticket);
+    if u32::from(carried.offset) + u32::from(carried.length) <= first.length {
+        let piece = first.part(carried.offset.into(), carried.length.into());
+        let _hazard = session.hazard(queues.bell, [piece.key, 0]);
+        if let Some(to) =
+            reach.find(|| session.as_owner(), receives.domain, piece, Access::LOCAL_WRITE)
+        {
+            // SAFETY: that many bytes lie in a region that the program registered as writable, and
+            // the hazard keeps it registered.
+            unsafe { copy_in_order(bytes.as_ptr(), to, bytes.len()) };
+            return Some(());
+        }
+    }
+    scatter_in_pieces(queues, polled)
+}
+
+#[inline(never)]
+fn scatter_in_pieces(queues: &WorkQueues, Polled { entry, payload, .. }: &Polled) -> Option<()> {
     let (session, receives, mut segments) = (&queues.session, &queues.receives, SegmentList::new());
     receives.read(entry.ticket, &mut segments);
     let mut rest = payload.get(..entry.carried.length.into())?;
     for piece in pieces(&segments, entry.carried.offset.into(), rest.len() as u32) {
         let bytes = rest.split_off(..piece.length as usize)?;
         let _hazard = session.hazard(queues.bell, [piece.key, 0]);
-        reach.visit(session, receives.domain, piece, Access::LOCAL_WRITE, |offset, to, len| {
+        session.visit_own(receives.domain, piece, Access::LOCAL_WRITE, |offset, to, len| {
             // SAFETY: the target lies in a region that the program registered as writable, and
             // the hazard keeps it registered. The visits add up to the length of `bytes`.
             unsafe { copy_in_order(bytes.as_ptr().add(offset), to, len) };

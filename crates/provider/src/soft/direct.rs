@@ -14,6 +14,7 @@ use softib_wire::{GlobalRoute, Operation, Service};
 
 use super::links::Link;
 use super::poster::WorkQueues;
+use super::session::Session;
 use super::transfer::{Request, Target};
 
 /// Other posters deliver a datagram within this many looks at the gate, unless they are stopped.
@@ -24,6 +25,8 @@ const GATE_ATTEMPTS: u32 = 64;
 pub(super) enum Halt {
     /// The engine has the path.
     Closed,
+    /// It is not the next in its queue.
+    OutOfTurn,
     /// It may wait until the target posts a receive.
     NoReceive,
     /// It is the engine's to handle.
@@ -32,7 +35,8 @@ pub(super) enum Halt {
     Abandoned,
 }
 
-fn require(condition: bool) -> Result<(), Halt> {
+#[inline(always)]
+pub(super) fn require(condition: bool) -> Result<(), Halt> {
     if condition { Ok(()) } else { Err(Halt::Declined) }
 }
 
@@ -68,10 +72,7 @@ impl Link {
         require(!datagram || work.qkey_or(opened.own_qkey) == opened.target_qkey)?;
 
         let request = Request { link: self, queues, work, body, length: length as u32 };
-        let room = match queues.is_signaled(work) {
-            true => Some(queues.outlet.lane.reserve().ok_or(Halt::Declined)?),
-            false => None,
-        };
+        let room = queues.reserve_for(work)?;
         if work.opcode.takes_receive() {
             request.deliver()?;
         } else {
@@ -79,20 +80,95 @@ impl Link {
             self.record.count(request.footprint());
         }
 
-        if let Some(room) = room {
-            let mut completion = Completion::new(
-                work.id,
-                queues.number,
-                work.opcode.completion_kind(),
-                Status::Success,
-            );
-            completion.length = request.length;
-            let turn = queues.session.lock_lane(queues.outlet.queue);
-            room.publish(&Entry { completion, ticket, carried: Carried::default() }, &[], false);
-            drop(turn);
-            queues.outlet.notify(false);
-        }
+        queues.complete(room, work.id, work.opcode, ticket, request.length);
         Ok(())
+    }
+
+    /// Claims `offer`, with room for its completion. `None` if another sender was quicker.
+    #[inline(always)]
+    pub fn claim(&self, offer: &Offer) -> Result<Option<Reservation<'_>>, Halt> {
+        require(!self.receives.reaches_limit(offer))?;
+        let room = self.outlet.lane.reserve().ok_or(Halt::Declined)?;
+        self.record.intend(Intent::Claiming { slot: offer.slot });
+        if self.receives.claim(offer, Claimant::link(self.opened.link)) {
+            return Ok(Some(room));
+        }
+        self.record.intend(Intent::None);
+        Ok(None)
+    }
+
+    /// The completion of a receive that a request has filled.
+    #[inline(always)]
+    pub fn arrival(
+        &self,
+        offer: &Offer,
+        work: &SendWork,
+        opcode: SendOpcode,
+        length: u32,
+    ) -> Completion {
+        let kind = match opcode.operation() {
+            Operation::Send => CompletionKind::Receive,
+            _ => CompletionKind::ReceiveWrite,
+        };
+        let immediate = opcode.has_immediate().then_some(work.immediate);
+        let solicited = work.flags.contains(SendFlags::SOLICITED);
+        let completion = Completion::new(offer.id, self.opened.target, kind, Status::Success)
+            .arrived(&self.route, self.opened.source, immediate, solicited);
+        Completion { length, pkey_index: self.opened.pkey_index as u8, ..completion }
+    }
+
+    /// Ends a claimed receive. Datagrams for one queue come from many lanes, and need `barrier`.
+    #[inline(always)]
+    pub fn announce(
+        &self,
+        session: &Session,
+        room: Reservation<'_>,
+        entry: &Entry,
+        payload: &[u8],
+        barrier: bool,
+    ) {
+        let turn = session.lock_lane(self.outlet.queue);
+        self.record
+            .intend(Intent::Publishing { slot: entry.ticket, position: self.outlet.lane.tail() });
+        room.publish(entry, payload, barrier);
+        drop(turn);
+        self.outlet.notify(entry.completion.is_solicited());
+        self.record.intend(Intent::None);
+        self.receives.look_ahead(entry.ticket);
+    }
+}
+
+impl WorkQueues {
+    /// Room for a request's completion, if it is to have one.
+    #[inline(always)]
+    pub fn reserve_for(&self, work: &SendWork) -> Result<Option<Reservation<'_>>, Halt> {
+        match self.is_signaled(work) {
+            true => self.outlet.lane.reserve().map(Some).ok_or(Halt::Declined),
+            false => Ok(None),
+        }
+    }
+
+    #[inline(always)]
+    pub fn complete(
+        &self,
+        room: Option<Reservation<'_>>,
+        id: u64,
+        opcode: SendOpcode,
+        ticket: u32,
+        length: u32,
+    ) {
+        let Some(room) = room else { return };
+        let completion =
+            Completion::new(id, self.number, opcode.completion_kind(), Status::Success);
+        let entry = Entry {
+            completion: Completion { length, ..completion },
+            ticket,
+            carried: Carried::default(),
+        };
+        let turn = self.session.lock_lane(self.outlet.queue);
+        room.publish(&entry, &[], false);
+        drop(turn);
+        self.outlet.notify(false);
     }
 }
 
@@ -134,23 +210,16 @@ impl Request<'_> {
             let offer =
                 offer.ok_or(if opened.patient { Halt::NoReceive } else { Halt::Declined })?;
             let buffers = self.offered(segments, offset);
-            require(
-                u64::from(offset + needed) <= total_length(segments)
-                    && self.keys_hold(buffers, needed),
-            )?;
-            require(!link.receives.reaches_limit(&offer))?;
-            let room = link.outlet.lane.reserve().ok_or(Halt::Declined)?;
-            link.record.intend(Intent::Claiming { slot: offer.slot });
-            if link.receives.claim(&offer, Claimant::link(opened.link)) {
+            require(self.keys_hold(buffers, needed))?;
+            if let Some(room) = link.claim(&offer)? {
                 return Ok((offer, room));
             }
-            link.record.intend(Intent::None);
         }
     }
 
     #[inline]
     fn fill_receive(&self, datagram: bool) -> Result<(), Halt> {
-        let (link, opened, work) = (self.link, &self.link.opened, self.work);
+        let (link, work) = (self.link, self.work);
         let is_send = work.opcode.operation() == Operation::Send;
         let range = [work.remote(self.length)];
         // A datagram leaves room for a global route header, whether or not it has one.
@@ -183,26 +252,13 @@ impl Request<'_> {
                 .ok_or(Halt::Abandoned)?;
         }
 
-        let kind = if is_send { CompletionKind::Receive } else { CompletionKind::ReceiveWrite };
-        let immediate = work.opcode.has_immediate().then_some(work.immediate);
-        let solicited = work.flags.contains(SendFlags::SOLICITED);
-        let mut completion = Completion::new(offer.id, opened.target, kind, Status::Success)
-            .arrived(&link.route, opened.source, immediate, solicited);
-        (completion.length, completion.pkey_index) =
-            (offset + self.length, opened.pkey_index as u8);
+        let mut completion = link.arrival(&offer, work, work.opcode, offset + self.length);
         completion.flags.set(CompletionFlags::GLOBAL, global.is_some());
         let carried = Carried { offset: offset as u16, length: payload.len() as u16 };
 
         link.record.count(footprint);
-        let turn = self.queues.session.lock_lane(link.outlet.queue);
-        link.record
-            .intend(Intent::Publishing { slot: offer.slot, position: link.outlet.lane.tail() });
-        // Datagrams for one queue come from many lanes.
-        room.publish(&Entry { completion, ticket: offer.slot, carried }, payload, datagram);
-        drop(turn);
-        link.outlet.notify(solicited);
-        link.record.intend(Intent::None);
-        link.receives.look_ahead(&offer);
+        let entry = Entry { completion, ticket: offer.slot, carried };
+        link.announce(&self.queues.session, room, &entry, payload, datagram);
         Ok(())
     }
 }

@@ -7,13 +7,13 @@ use rustc_hash::FxHashMap;
 use softib_device::memory::ProcessMemory;
 use softib_device::protocol::{Handle, LinkOpened, OpenLink};
 use softib_device::shared::{self, Arena, Channel, Counter, Lane, ReceiveQueue};
-use softib_transport::{Address, SendOpcode, SendWork};
+use softib_transport::{Address, SendWork};
 use softib_wire::{Qpn, Route, Service};
 
 use super::poster::WorkQueues;
-use super::reach::Reach;
+use super::reach::{Owner, Reach};
 use super::session::Session;
-use crate::{Errno, Error, Posting, Result, Uncancellable, lock};
+use crate::{Errno, Error, Result, Uncancellable, lock};
 
 /// Each peer costs two descriptors and each of its channels one. Past this many of either, the
 /// engine does the work and the program keeps its descriptors.
@@ -86,6 +86,18 @@ pub(super) struct Link {
 }
 
 impl Link {
+    /// The owner of the other side's buffers.
+    #[inline(always)]
+    pub fn target<'a>(&'a self, session: &'a Session) -> Owner<'a> {
+        Owner {
+            session,
+            process: self.opened.process,
+            queue_pair: self.opened.target_handle,
+            data: &self.peer.arena.data,
+            is_local: false,
+        }
+    }
+
     fn open(session: &Session, request: &OpenLink) -> Result<Self> {
         let (opened, mut reply) = session.connection.exchange(request)?;
         let counter: Option<OwnedFd> = opened.channel.some().and_then(|_| reply.descriptors.pop());
@@ -141,13 +153,10 @@ pub(super) struct Links {
 }
 
 impl Links {
-    /// The peer is most likely spinning on the line that a small write is about to change. Taking
-    /// it away lasts about as long as all the checks, so it is begun before them.
+    /// The link of a connection, if one has been opened, and its generation.
     #[inline(always)]
-    pub fn prepare(&self, Posting { work, segments }: &Posting<'_>) {
-        if let (Some(link), SendOpcode::Write, [only]) = (&self.connection, work.opcode, segments) {
-            link.named.prepare_write(work.remote(only.length));
-        }
+    pub fn connection(&self) -> Option<(&Link, u32)> {
+        Some((self.connection.as_deref()?, self.generation))
     }
 
     /// The link that `work` would take, which is asked for if need be.
@@ -159,6 +168,7 @@ impl Links {
         self.search(queues, generation, work)
     }
 
+    #[inline(never)]
     fn search(&mut self, queues: &WorkQueues, generation: u32, work: &SendWork) -> Option<&Link> {
         if queues.service != Service::Ud {
             self.connection = self.ask(queues, generation, work).map(Box::new);

@@ -19,6 +19,7 @@ mod queue_pair;
 mod reach;
 mod receives;
 mod session;
+mod shortcut;
 mod stream;
 mod transfer;
 mod xrc;

@@ -16,7 +16,7 @@ use softib_wire::{Qpn, Service};
 
 use super::audit::Audit;
 use super::direct::Halt;
-use super::links::{Links, Outlet};
+use super::links::{Link, Links, Outlet};
 use super::receives::Receives;
 use super::session::Session;
 use crate::spin::SpinLock;
@@ -44,7 +44,7 @@ pub(super) struct WorkQueues {
 
 #[derive(Default)]
 pub(super) struct Progress {
-    poster: SpinLock<Poster>,
+    pub poster: SpinLock<Poster>,
     /// The first ticket whose slot is not free again.
     retired: AtomicU32,
     /// Whether the queue pair is on each of its stall lists.
@@ -52,10 +52,10 @@ pub(super) struct Progress {
 }
 
 #[derive(Default)]
-struct Poster {
-    next_ticket: u32,
-    links: Links,
-    closing: bool,
+pub(super) struct Poster {
+    pub next_ticket: u32,
+    pub links: Links,
+    pub closing: bool,
 }
 
 /// The queue pairs that have requests in their ring, which polling one completion queue retries.
@@ -67,13 +67,14 @@ pub(super) struct Stalled {
 }
 
 impl Stalled {
-    #[inline]
+    #[inline(always)]
     pub fn retry(&self) {
         if self.any.load(Relaxed) {
             self.retry_each();
         }
     }
 
+    #[inline(never)]
     fn retry_each(&self) {
         let Ok(mut queue_pairs) = self.queue_pairs.try_lock() else { return };
         queue_pairs
@@ -129,11 +130,10 @@ impl WorkQueues {
     /// # Safety
     ///
     /// The segments of an inline request must be readable.
-    #[inline]
+    #[inline(never)]
     pub unsafe fn post_sends(self: &Arc<Self>, requests: &[Posting<'_>]) -> Result<()> {
         self.session.admit(Verb::PostSend, self.handle)?;
         let poster = &mut *self.progress.poster.lock();
-        requests.iter().take(1).for_each(|first| poster.links.prepare(first));
         if poster.closing {
             return Err(Error::closed("queue pair"));
         }
@@ -146,8 +146,7 @@ impl WorkQueues {
                 ),
             ));
         }
-        let used = poster.next_ticket.wrapping_sub(self.progress.retired.load(Acquire));
-        if used as usize + requests.len() > self.capacity.send.depth as usize {
+        if !self.has_room(poster, requests.len()) {
             return Err(self.full());
         }
         requests.iter().try_for_each(|request| self.check(request))?;
@@ -173,13 +172,19 @@ impl WorkQueues {
             }
             let outcome = match self.sends.taken() == ticket {
                 true => self.attempt(&mut poster.links, ticket, work, body, SendQueue::bypass),
-                false => Ok(()),
+                false => Err(Halt::OutOfTurn),
             };
-            if outcome.is_err() || self.sends.taken() != poster.next_ticket {
-                self.enqueue(poster, ticket, work, body, outcome.err());
+            if let Err(halt) = outcome {
+                self.enqueue(poster, ticket, work, body, halt);
             }
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    pub fn has_room(&self, poster: &Poster, requests: usize) -> bool {
+        let used = poster.next_ticket.wrapping_sub(self.progress.retired.load(Acquire));
+        used as usize + requests <= self.capacity.send.depth as usize
     }
 
     #[inline(never)]
@@ -189,13 +194,13 @@ impl WorkQueues {
         ticket: u32,
         work: &SendWork,
         body: Body<'_>,
-        halt: Option<Halt>,
+        halt: Halt,
     ) {
         let mut work = *work;
         work.flags.set(SendFlags::INLINE, matches!(body, Body::Inline(_)));
         work.flags.set(SendFlags::SIGNALED, self.is_signaled(&work));
         self.sends.push(ticket, &work, body);
-        match halt.map_or_else(|| self.drain(poster), Err) {
+        match if halt == Halt::OutOfTurn { self.drain(poster) } else { Err(halt) } {
             Ok(()) => return,
             Err(Halt::NoReceive) => self.ask(Need::Watch),
             Err(_) => self.ask(Need::Run),
@@ -226,7 +231,11 @@ impl WorkQueues {
                 return Err(Halt::Declined);
             }
             let advance = |sends: &SendQueue, ticket: u32| sends.set_taken(ticket.wrapping_add(1));
-            self.attempt(&mut poster.links, ticket, &posted.work, posted.body(), advance)?;
+            match self.attempt(&mut poster.links, ticket, &posted.work, posted.body(), advance) {
+                // The engine has had the path, run the request and given the path back meanwhile.
+                Err(Halt::OutOfTurn) => {}
+                outcome => outcome?,
+            }
         }
     }
 
@@ -240,7 +249,7 @@ impl WorkQueues {
                 return false;
             }
             Err(Halt::NoReceive) => self.ask(Need::Watch),
-            Err(Halt::Closed) => {}
+            Err(Halt::Closed | Halt::OutOfTurn) => {}
             Err(Halt::Declined | Halt::Abandoned) => self.ask(Need::Run),
         }
         true
@@ -257,18 +266,31 @@ impl WorkQueues {
         advance: impl FnOnce(&SendQueue, u32),
     ) -> Result<(), Halt> {
         let generation = self.sends.open_generation().ok_or(Halt::Closed)?;
-        if !self.session.incarnation.is_current() || !self.session.keys.is_daemon_alive() {
+        if !self.session.may_act() {
             return Err(Halt::Declined);
         }
         let link = links.find(self, generation, work).ok_or(Halt::Declined)?;
+        self.on_path(link, generation, ticket, || {
+            link.carry_out(self, ticket, work, body).map(|()| advance(&self.sends, ticket))
+        })
+    }
+
+    /// Calls `carry_out` while holding the path, if the request with this ticket is the next.
+    #[inline(always)]
+    pub fn on_path(
+        &self,
+        link: &Link,
+        generation: u32,
+        ticket: u32,
+        carry_out: impl FnOnce() -> Result<(), Halt>,
+    ) -> Result<(), Halt> {
         let fence = self.session.fence;
         let outcome = if !self.sends.enter(generation, link.opened.link, fence) {
             Err(Halt::Closed)
         } else if self.sends.taken() == ticket {
-            link.carry_out(self, ticket, work, body).map(|()| advance(&self.sends, ticket))
+            carry_out()
         } else {
-            // The engine has had the path, run the request and given the path back meanwhile.
-            Ok(())
+            Err(Halt::OutOfTurn)
         };
         if outcome == Err(Halt::Abandoned) {
             self.sends.surrender();
@@ -278,7 +300,7 @@ impl WorkQueues {
         outcome
     }
 
-    #[inline]
+    #[inline(never)]
     fn ask(&self, need: Need) {
         if self.sends.ask(need) {
             self.session.ring(self.bell);
@@ -290,7 +312,7 @@ impl WorkQueues {
         self.signal_all || work.flags.contains(SendFlags::SIGNALED)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post_receive(&self, id: u64, segments: &[Segment]) -> Result<()> {
         self.session.admit(Verb::PostReceive, self.handle)?;
         if self.shares_receives || self.service == Service::Xrc {

@@ -188,7 +188,12 @@ impl QueuePair for SoftQueuePair {
 
     unsafe fn post_sends(&self, requests: &[Posting<'_>]) -> Result<()> {
         // SAFETY: the contract is the same.
-        unsafe { self.queues.post_sends(requests) }
+        unsafe {
+            match requests {
+                [only] if self.queues.post_at_once(only) => Ok(()),
+                _ => self.queues.post_sends(requests),
+            }
+        }
     }
 
     fn post_receive(&self, id: u64, segments: &[Segment]) -> Result<()> {

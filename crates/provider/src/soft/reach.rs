@@ -55,9 +55,9 @@ impl Reach {
     /// Where `range` is, if the access is granted and the range is in one piece here. `None` does
     /// not say which of the two failed. The pointer is good while a hazard names the key.
     #[inline(always)]
-    pub fn find(
+    pub fn find<'a>(
         &self,
-        owner: Owner<'_>,
+        owner: impl FnOnce() -> Owner<'a>,
         domain: Handle,
         range: Segment,
         needs: Access,
@@ -65,7 +65,7 @@ impl Reach {
         let known = match self.0.get() {
             // SAFETY: the stamp came from the key table of `owner`'s session.
             Some(known) if unsafe { known.stamp.is_current_for(range.key) } => known,
-            _ => self.learn(owner, domain, range.key)?,
+            _ => self.learn(owner(), domain, range.key)?,
         };
         let offset = range.address.wrapping_sub(known.iova);
         let inside = offset <= known.length && u64::from(range.length) <= known.length - offset;
@@ -82,22 +82,7 @@ impl Reach {
         }
     }
 
-    /// [`Session::visit_own`], with this to make the common case quick.
-    #[inline(always)]
-    pub fn visit(
-        &self,
-        session: &Session,
-        domain: Handle,
-        range: Segment,
-        needs: Access,
-        mut visit: impl FnMut(usize, *mut u8, usize) -> Option<()>,
-    ) -> Option<()> {
-        match self.find(session.as_owner(), domain, range, needs) {
-            Some(start) => visit(0, start, range.length as usize),
-            None => session.visit_own(domain, range, needs, visit),
-        }
-    }
-
+    #[cold]
     #[inline(never)]
     fn learn(&self, owner: Owner<'_>, domain: Handle, key: u32) -> Option<Known> {
         let (region, stamp) = owner.session.keys.find(key).filter(|(region, _)| {

@@ -127,6 +127,11 @@ impl Receives {
     }
 
     #[inline(always)]
+    pub fn first_segment(&self, slot: u32) -> Segment {
+        self.ring_of(slot).shared.first_segment(slot)
+    }
+
+    #[inline(always)]
     fn held(&self, writer: &Writer) -> u32 {
         writer.posted.wrapping_sub(self.retired.load(Acquire))
     }
@@ -170,7 +175,7 @@ impl Receives {
     }
 
     /// Frees the slot of a receive that has ended.
-    #[inline]
+    #[inline(always)]
     pub fn retire(&self, slot: u32) {
         let busy = self.ring_of(slot).busy(slot);
         if busy.load(Relaxed) {

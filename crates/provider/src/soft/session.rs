@@ -98,6 +98,13 @@ impl Session {
         }))
     }
 
+    /// Whether a poster may carry requests out: not in a forked child, nor once the daemon is gone.
+    #[inline(always)]
+    pub fn may_act(&self) -> bool {
+        self.incarnation.is_current() && self.keys.is_daemon_alive()
+    }
+
+    #[inline]
     pub fn is_served(&self) -> bool {
         self.keys.is_daemon_alive() && !self.block.is_evicted()
     }

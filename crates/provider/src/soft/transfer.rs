@@ -5,7 +5,7 @@
 use softib_device::memory::copy_in_order;
 use softib_device::protocol::Handle;
 use softib_device::shared::{Body, Carried};
-use softib_transport::{Access, Atomic, Segment, SendWork, pieces};
+use softib_transport::{Access, Atomic, Segment, SendWork, pieces, total_length};
 
 use super::links::Link;
 use super::poster::WorkQueues;
@@ -43,10 +43,14 @@ fn only_piece(segments: &[Segment], offset: u32, length: u32) -> Option<Segment>
 fn all_granted(
     owner: Owner<'_>,
     domain: Handle,
-    mut ranges: impl Iterator<Item = Segment>,
+    segments: &[Segment],
+    offset: u32,
+    length: u32,
     needs: Access,
 ) -> bool {
-    ranges.all(|range| owner.locate(domain, range, needs).is_some())
+    u64::from(offset) + u64::from(length) <= total_length(segments)
+        && pieces(segments, offset, length)
+            .all(|range| owner.locate(domain, range, needs).is_some())
 }
 
 impl<'a> Request<'a> {
@@ -72,7 +76,7 @@ impl<'a> Request<'a> {
     #[inline(always)]
     fn reach_own(&self, range: Segment) -> Option<*mut u8> {
         self.link.own.find(
-            self.queues.session.as_owner(),
+            || self.queues.session.as_owner(),
             self.queues.domain,
             range,
             self.local_needs(),
@@ -81,19 +85,12 @@ impl<'a> Request<'a> {
 
     #[inline(always)]
     fn peer(&self) -> Owner<'_> {
-        let link = self.link;
-        Owner {
-            session: &self.queues.session,
-            process: link.opened.process,
-            queue_pair: link.opened.target_handle,
-            data: &link.peer.arena.data,
-            is_local: false,
-        }
+        self.link.target(&self.queues.session)
     }
 
     #[inline(always)]
     fn reach_theirs(&self, target: Target<'_>, range: Segment) -> Option<*mut u8> {
-        target.reach.find(self.peer(), target.domain, range, target.needs)
+        target.reach.find(|| self.peer(), target.domain, range, target.needs)
     }
 
     /// Whether every key is good. Without this look ahead, a bad one could be met after bytes have
@@ -102,21 +99,23 @@ impl<'a> Request<'a> {
     pub fn own_keys_hold(&self) -> bool {
         let Body::Segments(segments) = self.body else { return true };
 
-        only_piece(segments, 0, self.length).is_some_and(|only| self.reach_own(only).is_some())
+        matches!(only_piece(segments, 0, self.length), Some(only) if self.reach_own(only).is_some())
             || all_granted(
                 self.queues.session.as_owner(),
                 self.queues.domain,
-                pieces(segments, 0, self.length),
+                segments,
+                0,
+                self.length,
                 self.local_needs(),
             )
     }
 
+    /// The same for the target, which must also be long enough.
     #[inline(always)]
     pub fn keys_hold(&self, target: Target<'_>, length: u32) -> bool {
         let Target { segments, offset, domain, needs, .. } = target;
-        only_piece(segments, offset, length)
-            .is_some_and(|only| self.reach_theirs(target, only).is_some())
-            || all_granted(self.peer(), domain, pieces(segments, offset, length), needs)
+        matches!(only_piece(segments, offset, length), Some(only) if self.reach_theirs(target, only).is_some())
+            || all_granted(self.peer(), domain, segments, offset, length, needs)
     }
 
     #[inline(always)]
@@ -125,7 +124,10 @@ impl<'a> Request<'a> {
         if self.work.opcode.operation().is_atomic() {
             return self.atomic(range[0]);
         }
-        self.transfer_at_once(self.named(&range), range[0]).or_else(|| self.one_sided_in_pieces())
+        match self.transfer_at_once(self.named(&range), range[0]) {
+            None => self.one_sided_in_pieces(),
+            done => done,
+        }
     }
 
     #[inline(never)]
@@ -159,12 +161,12 @@ impl<'a> Request<'a> {
     }
 
     /// Moves the request's bytes to the target, or for a read, from it.
-    #[inline]
+    #[inline(always)]
     pub fn transfer(&self, target: Target<'_>) -> Option<()> {
-        let whole = only_piece(target.segments, target.offset, self.length);
-        whole
-            .and_then(|theirs| self.transfer_at_once(target, theirs))
-            .or_else(|| self.transfer_in_pieces(target))
+        match only_piece(target.segments, target.offset, self.length) {
+            Some(whole) if self.transfer_at_once(target, whole).is_some() => Some(()),
+            _ => self.transfer_in_pieces(target),
+        }
     }
 
     /// It cannot be done again, so nothing that may fail comes after it.
@@ -227,6 +229,7 @@ impl<'a> Request<'a> {
         Some(())
     }
 
+    #[inline(never)]
     pub fn store(&self, mut bytes: &[u8], target: Target<'_>) -> Option<()> {
         let (session, link) = (&self.queues.session, self.link);
         for piece in pieces(target.segments, target.offset, bytes.len() as u32) {
@@ -243,16 +246,32 @@ impl<'a> Request<'a> {
     /// Copies out a message that is to ride in its completion.
     #[inline(always)]
     pub fn gather(&self, into: &'a mut [u8; Carried::MAX]) -> Option<&'a [u8]> {
-        let (session, segments) = match self.body {
+        let into = into.get_mut(..self.length as usize)?;
+        match self.body {
             Body::Inline(bytes) => return Some(bytes),
-            Body::Segments(segments) => (&self.queues.session, segments),
-        };
-        let mut rest = &mut into[..];
+            Body::Segments(&[only]) if self.gather_at_once(only, into).is_some() => {}
+            Body::Segments(segments) => self.gather_in_pieces(segments, into)?,
+        }
+        Some(into)
+    }
+
+    #[inline(always)]
+    fn gather_at_once(&self, only: Segment, into: &mut [u8]) -> Option<()> {
+        let _hazard = self.queues.session.hazard(self.queues.bell, [only.key, 0]);
+        let from = self.reach_own(only.part(0, into.len() as u32))?;
+        // SAFETY: that many bytes lie in a region that the hazard keeps registered.
+        unsafe { copy_in_order(from, into.as_mut_ptr(), into.len()) };
+        Some(())
+    }
+
+    #[inline(never)]
+    fn gather_in_pieces(&self, segments: &[Segment], mut rest: &mut [u8]) -> Option<()> {
+        let session = &self.queues.session;
+
         for piece in pieces(segments, 0, self.length) {
             let part = rest.split_off_mut(..piece.length as usize)?;
             let _hazard = session.hazard(self.queues.bell, [piece.key, 0]);
-            self.link.own.visit(
-                session,
+            session.visit_own(
                 self.queues.domain,
                 piece,
                 Access::empty(),
@@ -264,6 +283,6 @@ impl<'a> Request<'a> {
                 },
             )?;
         }
-        Some(&into[..self.length as usize])
+        Some(())
     }
 }

@@ -182,6 +182,9 @@ fn a_refused_transition_names_its_cause_and_changes_nothing() {
         refusal(State::Init, placement | Mask::AV),
         "going from RESET to INIT does not take IBV_QP_AV; leave that out of the mask"
     );
-    assert!(refusal(State::Error, Mask::empty()).starts_with("there is no transition from RESET to ERR"));
+    assert!(
+        refusal(State::Error, Mask::empty())
+            .starts_with("there is no transition from RESET to ERR")
+    );
     assert_eq!(queue_pair.attributes(), before);
 }

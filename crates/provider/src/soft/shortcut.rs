@@ -1,0 +1,193 @@
+//! The commonest requests of the direct path, in a straight line: one segment on RC, between
+//! buffers that are mapped here, on a link that is open.
+//!
+//! It either carries a request out or changes nothing, so the general path can start afresh.
+
+use softib_device::memory::copy_in_order;
+use softib_device::protocol::Verb;
+use softib_device::shared::{Carried, Entry};
+use softib_transport::{Access, Footprint, MAX_MESSAGE, Segment, SendFlags, SendOpcode, SendWork};
+use softib_wire::{Operation, Service};
+
+use super::direct::{Halt, require};
+use super::links::Link;
+use super::poster::WorkQueues;
+use crate::Posting;
+
+/// The opcodes that have a shortcut. Each is compiled apart, named by its place here.
+const OPCODES: [SendOpcode; 4] =
+    [SendOpcode::Write, SendOpcode::Send, SendOpcode::SendWithImmediate, SendOpcode::Read];
+
+impl WorkQueues {
+    /// Returns whether the request has been carried out.
+    ///
+    /// # Safety
+    ///
+    /// The segments of an inline request must be readable.
+    #[inline(always)]
+    pub unsafe fn post_at_once(&self, &Posting { work, segments }: &Posting<'_>) -> bool {
+        let ([own], Service::Rc, None) = (segments, self.service, &self.audit) else {
+            return false;
+        };
+        // SAFETY: passed on to the caller.
+        let outcome = unsafe {
+            match (work.opcode, work.flags.contains(SendFlags::INLINE)) {
+                (SendOpcode::Write, false) => self.post_as::<0, false>(work, own),
+                (SendOpcode::Write, true) => self.post_as::<0, true>(work, own),
+                (SendOpcode::Send, false) => self.post_as::<1, false>(work, own),
+                (SendOpcode::Send, true) => self.post_as::<1, true>(work, own),
+                (SendOpcode::SendWithImmediate, false) => self.post_as::<2, false>(work, own),
+                (SendOpcode::SendWithImmediate, true) => self.post_as::<2, true>(work, own),
+                (SendOpcode::Read, _) => self.post_as::<3, false>(work, own),
+                _ => return false,
+            }
+        };
+        outcome.is_ok()
+    }
+
+    #[inline(never)]
+    unsafe fn post_as<const OPCODE: usize, const INLINE: bool>(
+        &self,
+        work: &SendWork,
+        own: &Segment,
+    ) -> Result<(), Halt> {
+        let (opcode, own, session) = (OPCODES[OPCODE], *own, &*self.session);
+        let poster = &mut *self.progress.poster.lock();
+        let (link, generation) = poster.links.connection().ok_or(Halt::Closed)?;
+        if opcode == SendOpcode::Write {
+            // The peer is most likely spinning on the last line. Taking it away lasts about as long
+            // as all the checks, so it is begun before them.
+            link.named.prepare_write(work.remote(own.length));
+        }
+        require(!poster.closing && self.sends.open_generation() == Some(generation))?;
+        require(
+            self.has_room(poster, 1)
+                && session.may_act()
+                && !session.keys.is_counted(Verb::PostSend),
+        )?;
+        require(
+            (1..=if INLINE { self.capacity.inline } else { MAX_MESSAGE }).contains(&own.length),
+        )?;
+        require(link.opened.access.contains(Access::needed_for(opcode.operation())))?;
+
+        let ticket = poster.next_ticket;
+        self.on_path(
+            link,
+            generation,
+            ticket,
+            #[inline(always)]
+            || {
+                let room = self.reserve_for(work)?;
+                // SAFETY: passed on to the caller.
+                unsafe {
+                    match opcode.takes_receive() {
+                        true => self.send::<INLINE>(link, work, opcode, own)?,
+                        false => self.move_bytes::<INLINE>(link, work, opcode, own)?,
+                    }
+                }
+                self.complete(room, work.id, opcode, ticket, own.length);
+                self.sends.bypass(ticket);
+                Ok(())
+            },
+        )?;
+        poster.next_ticket = ticket.wrapping_add(1);
+        Ok(())
+    }
+
+    /// Where this side's bytes are. Unless they are inline, a hazard must name their key.
+    #[inline(always)]
+    fn reach<const INLINE: bool>(
+        &self,
+        link: &Link,
+        own: Segment,
+        needs: Access,
+    ) -> Result<*mut u8, Halt> {
+        match INLINE {
+            true => Ok(own.address as *mut u8),
+            false => link
+                .own
+                .find(|| self.session.as_owner(), self.domain, own, needs)
+                .ok_or(Halt::Declined),
+        }
+    }
+
+    /// A write or a read. Inline bytes must be readable.
+    #[inline(always)]
+    unsafe fn move_bytes<const INLINE: bool>(
+        &self,
+        link: &Link,
+        work: &SendWork,
+        opcode: SendOpcode,
+        own: Segment,
+    ) -> Result<(), Halt> {
+        let (session, theirs, reads) =
+            (&*self.session, work.remote(own.length), opcode.operation() == Operation::Read);
+        let _hazard = session.hazard(self.bell, [if INLINE { 0 } else { own.key }, theirs.key]);
+        let far = link
+            .named
+            .find(
+                || link.target(session),
+                link.opened.domain,
+                theirs,
+                Access::needed_for(opcode.operation()),
+            )
+            .ok_or(Halt::Declined)?;
+        let near = self.reach::<INLINE>(
+            link,
+            own,
+            if reads { Access::LOCAL_WRITE } else { Access::empty() },
+        )?;
+        let (from, to) = if reads { (far, near) } else { (near, far) };
+        // SAFETY: each range is inline data, which is only read, or lies in a region with the rights
+        // needed, which the hazard keeps registered.
+        unsafe { copy_in_order(from, to, own.length as usize) };
+        link.record.count(Footprint::of(Service::Rc, opcode, own.length, link.opened.mtu));
+        Ok(())
+    }
+
+    /// Inline bytes must be readable.
+    #[inline(always)]
+    unsafe fn send<const INLINE: bool>(
+        &self,
+        link: &Link,
+        work: &SendWork,
+        opcode: SendOpcode,
+        own: Segment,
+    ) -> Result<(), Halt> {
+        let (session, length) = (&*self.session, own.length);
+        link.outlet.lane.prepare();
+        let offer = link.receives.offer().ok_or(Halt::NoReceive)?;
+        let theirs = link.receives.first_segment(offer.slot);
+        require(length <= theirs.length)?;
+        let hazard = session.hazard(self.bell, [if INLINE { 0 } else { own.key }, theirs.key]);
+        let from = self.reach::<INLINE>(link, own, Access::empty())?;
+        let to = link
+            .offered
+            .find(
+                || link.target(session),
+                link.opened.receive_domain,
+                theirs.part(0, length),
+                Access::LOCAL_WRITE,
+            )
+            .ok_or(Halt::Declined)?;
+        let room = link.claim(&offer)?.ok_or(Halt::Declined)?;
+
+        let mut riding = [0; Carried::MAX];
+        let (to, carried) = match length as usize {
+            rides @ ..=Carried::MAX => (riding.as_mut_ptr(), rides),
+            _ => (to, 0),
+        };
+        // SAFETY: the source is inline data or lies in a region. The target is `riding`, which is long
+        // enough, or lies in a writable region. The hazard keeps both registered.
+        unsafe { copy_in_order(from, to, length as usize) };
+        drop(hazard);
+        link.record.count(Footprint::of(Service::Rc, opcode, length, link.opened.mtu));
+        let entry = Entry {
+            completion: link.arrival(&offer, work, opcode, length),
+            ticket: offer.slot,
+            carried: Carried { offset: 0, length: carried as u16 },
+        };
+        link.announce(session, room, &entry, &riding[..carried], false);
+        Ok(())
+    }
+}
