@@ -327,7 +327,6 @@ impl Lane {
     /// Starts to take the next slot from the reader, which may be spinning on it, and a later one.
     #[inline]
     pub fn prepare(&self) {
-        self.slots.prefetch::<true>(self.slot_at(self.tail()));
         self.slots.prefetch::<true>(self.slot_at(self.tail().wrapping_add(4)));
     }
 
@@ -394,7 +393,10 @@ impl Reservation<'_> {
         if lane.queue.block.timed.load(Relaxed) != 0 {
             lane.slots.write(slot + TIME_AT, &[clock()]);
         }
-        lane.slots.write(slot + ENTRY_AT, &[*entry]);
+        lane.slots.write_words::<{ size_of::<Entry>() / 8 }>(
+            slot + ENTRY_AT,
+            zerocopy::transmute!(*entry),
+        );
         let [sequence, stamped] = lane.slots.get::<[AtomicU32; 2]>(slot);
         stamped.store(stamp, Relaxed);
         sequence.store(position.wrapping_add(1), Release);

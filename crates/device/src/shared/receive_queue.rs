@@ -219,7 +219,7 @@ impl ReceiveQueue {
     }
 
     /// Fetches the receives after the one in `slot` while nobody is waiting for them.
-    #[inline]
+    #[inline(always)]
     pub fn look_ahead(&self, slot: u32) {
         self.block.prefetch::<true>(self.word_at(slot + 1));
         self.block.prefetch::<false>(self.body_at(slot + 1));

@@ -228,7 +228,7 @@ impl<H> Block<H> {
     }
 
     /// Copies a record out once, and returns it if the copy is valid.
-    #[inline]
+    #[inline(always)]
     pub fn read<T: Record>(&self, offset: usize) -> Option<T> {
         // SAFETY: the pointer is in range and aligned. A concurrent writer can only garble the copy.
         let copy = unsafe { self.pointer::<MaybeUninit<T>>(offset, 1).read_volatile() };
@@ -278,6 +278,16 @@ impl<H> Block<H> {
         let into = self.pointer::<T>(offset, records.len());
         // SAFETY: the target is in range and aligned. No reference points at bytes outside atomics.
         unsafe { into.copy_from_nonoverlapping(records.as_ptr(), records.len()) }
+    }
+
+    /// One store for each word. A reader that spins on the line may take it away between any two.
+    #[inline(always)]
+    pub fn write_words<const N: usize>(&self, offset: usize, words: [u64; N]) {
+        let into = self.pointer::<u64>(offset, N);
+        for (index, word) in words.into_iter().enumerate() {
+            // SAFETY: as in `write`.
+            unsafe { into.add(index).write_volatile(word) }
+        }
     }
 
     #[inline]

@@ -146,7 +146,7 @@ impl Session {
     }
 
     /// Keeps this process's threads from publishing to their lane of `queue` at the same time.
-    #[inline]
+    #[inline(always)]
     pub fn lock_lane(&self, queue: Handle) -> SpinGuard<'_, ()> {
         self.lane_locks[queue.0 as usize % self.lane_locks.len()].0.lock()
     }
