@@ -3,6 +3,8 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -90,6 +92,8 @@ fn may_be_interrupted() -> bool {
 pub struct Acknowledgements {
     counts: Mutex<Reported>,
     changed: Condvar,
+    /// Set before `counts` is locked for a wait. Waking nobody would cost a system call too.
+    is_awaited: AtomicBool,
     /// The name of the last event other than a completion event that the program was given.
     latest: Mutex<&'static str>,
 }
@@ -100,7 +104,9 @@ impl Acknowledgements {
         counts.async_events = counts.async_events.wrapping_add(async_events);
         counts.completion_events = counts.completion_events.wrapping_add(completion_events);
         // Under the lock, since the waiter goes on to free all this.
-        self.changed.notify_all();
+        if self.is_awaited.load(Relaxed) {
+            self.changed.notify_all();
+        }
     }
 
     pub fn hand_out(&self, event: &'static str) {
@@ -118,6 +124,7 @@ impl Acknowledgements {
             ]
             .map(|(reported, acknowledged)| (reported.wrapping_sub(acknowledged) as i32).max(0))
         };
+        self.is_awaited.store(true, Relaxed);
         let waited = self
             .changed
             .wait_timeout_while(lock(&self.counts), GRACE, |counts| owed(counts) != [0; 2]);

@@ -16,6 +16,7 @@ mod management;
 mod manager;
 mod poller;
 mod server;
+mod spinning;
 pub mod status;
 mod stream;
 mod subnet;

@@ -217,7 +217,10 @@ impl Daemon {
             return;
         };
         match protocol::receive(socket, &mut self.buffer) {
-            Ok(request) => self.start(Job::Command { client: id, request }),
+            Ok(request) => {
+                self.start(Job::Command { client: id, request });
+                self.adapters.spinner().note_work(Instant::now());
+            }
             Err(Errno::AGAIN) => {}
             Err(Errno::PROTO) => self.evict(id),
             Err(_) => self.disconnect(id),

@@ -63,6 +63,7 @@ use crate::faults::Faults;
 use crate::management::Management;
 use crate::manager::Manager;
 use crate::poller::Poller;
+use crate::spinning::Spinner;
 use crate::subnet::{NodeId, Subnet};
 use crate::timers::Timers;
 
@@ -166,9 +167,13 @@ impl Adapters {
         })
     }
 
+    pub fn spinner(&mut self) -> &mut Spinner {
+        &mut self.ethernet.spinner
+    }
+
     /// When [`Adapters::work`] next has something to do.
     pub fn deadline(&mut self, now: Instant) -> Option<Instant> {
-        if self.ethernet.is_worth_spinning(now) {
+        if self.spinner().should_spin(now) {
             return Some(now);
         }
         [

@@ -2,7 +2,6 @@
 
 mod endpoint;
 mod interfaces;
-mod spinning;
 mod system;
 
 use std::os::fd::OwnedFd;
@@ -19,10 +18,10 @@ use softib_wire::{Gid, GlobalRoute};
 use self::endpoint::Endpoint;
 use self::interfaces::Interface;
 pub use self::interfaces::source_towards;
-use self::spinning::Spinner;
 use self::system::{BATCH, Buffers, Run};
 use crate::Roce;
 use crate::poller::{Poller, Source};
+use crate::spinning::Spinner;
 use crate::subnet::{Attachment, GID_TABLE_LEN, NodeId, PortId, Subnet};
 
 /// A socket's packets are sent once there are this many bytes of them, if not before.
@@ -49,7 +48,7 @@ pub struct Ethernet {
     held_up: FxHashSet<Handle>,
     refused: Vec<(PortId, u64)>,
     buffers: Option<Box<Buffers>>,
-    spinner: Spinner,
+    pub spinner: Spinner,
 }
 
 /// What one call has read from a socket.
@@ -280,7 +279,7 @@ impl Ethernet {
             numbers.extend(&self.full);
             numbers.drain().for_each(|number| self.flush_endpoint(number));
             self.unsent = numbers;
-            self.spinner.note_packet(Instant::now());
+            self.spinner.note_work(Instant::now());
         }
         self.refused.drain(..).for_each(|(port, count)| subnet[port].counters.discards += count);
     }
@@ -314,15 +313,11 @@ impl Ethernet {
             self.buffers.take().or_else(|| vec![[0; _]; BATCH].into_boxed_slice().try_into().ok());
         let mut buffers = buffers?;
         let runs = system::receive(&endpoint.socket, &mut buffers).unwrap_or_default();
-        self.spinner.note_packet(now);
+        self.spinner.note_work(now);
         Some(Batch { port: endpoint.port, destination: endpoint.address, runs, buffers })
     }
 
     pub fn recycle(&mut self, batch: Batch) {
         self.buffers = Some(batch.buffers);
-    }
-
-    pub fn is_worth_spinning(&mut self, now: Instant) -> bool {
-        self.spinner.should_spin(now)
     }
 }

@@ -1,4 +1,4 @@
-//! Whether to wait for the network's next packet without sleeping.
+//! Whether to wait for the next command, or the network's next packet, without sleeping.
 //!
 //! That saves a wake-up in each round trip, but only if no other thread wants the core. Beside
 //! programs that poll on every core it would make round trips several times slower.
@@ -7,7 +7,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
-/// How long after a packet another is likely.
+/// How long after one another is likely.
 const SPIN: Duration = Duration::from_micros(60);
 const LOOK_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -20,7 +20,7 @@ pub struct Spinner {
 }
 
 impl Spinner {
-    pub fn note_packet(&mut self, now: Instant) {
+    pub fn note_work(&mut self, now: Instant) {
         self.until = Some(now + SPIN);
     }
 
