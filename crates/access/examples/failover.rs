@@ -102,7 +102,8 @@ fn main() -> Result<()> {
     for (stage, port) in stages.into_iter().zip(ports) {
         println!("{stage}: {ADDITIONS_IN_A_STAGE} additions, by port {port}");
     }
-    Ok(println!("the server has counted {count}"))
+    println!("the server has counted {count}");
+    Ok(())
 }
 
 #[test]

@@ -76,7 +76,8 @@ fn main() -> Result<()> {
         }
         [role, address, path] if role == "fetch" => {
             let (length, checksum) = fetch(fabric.connect(address)?, File::create(path)?)?;
-            Ok(println!("copied {length} bytes, with the checksum {checksum:08x}"))
+            println!("copied {length} bytes, with the checksum {checksum:08x}");
+            Ok(())
         }
         _ => Err("usage: file_copy offer|fetch ADDRESS:PORT FILE".into()),
     }

@@ -143,7 +143,8 @@ fn main() -> Result<()> {
         [address, "serve"] => serve(&fabric.listen(address)?, 1 << 16),
         [address, "put", key, value] => client(address)?.update(key, |_| value.into()),
         [address, "get", key] => {
-            Ok(println!("{}", client(address)?.get(key)?.ok_or("no such key")?))
+            println!("{}", client(address)?.get(key)?.ok_or("no such key")?);
+            Ok(())
         }
         _ => Err("usage: key_value ADDRESS:PORT serve | put KEY VALUE | get KEY".into()),
     }

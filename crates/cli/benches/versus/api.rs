@@ -3,22 +3,16 @@
 //! Messages have 8 bytes and every request is signaled, so each buffer moves in and comes back.
 //! Each end has an adapter, a thread and a core of its own.
 
-use std::cell::OnceCell;
 use std::path::Path;
-use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use anyhow::Result;
 use softib_access::{
     Buffer, Completion, CompletionQueue, Device, Fabric, QueuePair, QueuePairOptions, Region,
     RemoteAccess, RemoteMemory, Request,
 };
-use tempfile::TempDir;
 
-use crate::{ROUNDS, SOFTIB, compare};
-
-const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/versus/api.c");
+use crate::{ROUNDS, c_program, compare, cores, figure, on_private_fabric, pin};
 
 /// With this first argument, the benchmark's own executable is the Rust side.
 const PLAY: &str = "--play-api";
@@ -154,13 +148,6 @@ impl Side {
     }
 }
 
-fn pin(allowed: &CpuSet, rank: usize) -> Result<()> {
-    let (mut cores, mut one) =
-        ((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)), CpuSet::new());
-    one.set(cores.nth(rank).context("two cores are needed")?);
-    Ok(sched_setaffinity(None, &one)?)
-}
-
 /// Prints the seconds for one operation, as the C program does.
 fn play(operation: &str, measure: &str, count: &str) -> Result<()> {
     let operation = match operation {
@@ -168,8 +155,7 @@ fn play(operation: &str, measure: &str, count: &str) -> Result<()> {
         "write" => Operation::Write,
         _ => Operation::Read,
     };
-    let (is_latency, count, allowed) =
-        (measure == "latency", count.parse::<u64>()?, sched_getaffinity(None)?);
+    let (is_latency, count, cores) = (measure == "latency", count.parse::<u64>()?, cores()?);
     let devices = Fabric::current().devices()?;
     let mut leader = Side::open(&devices[0], operation, is_latency)?;
     let mut follower = Side::open(&devices[1], operation, is_latency)?;
@@ -179,15 +165,14 @@ fn play(operation: &str, measure: &str, count: &str) -> Result<()> {
         if operation == Operation::Send || (operation == Operation::Write && is_latency) {
             // The leader would spin for ever without it.
             scope.spawn(|| {
-                if let Err(error) =
-                    pin(&allowed, 1).and_then(|()| follower.follow(count / 10 + count))
+                if let Err(error) = pin(cores[1]).and_then(|()| follower.follow(count / 10 + count))
                 {
                     eprintln!("{error}");
                     std::process::exit(1);
                 }
             });
         }
-        pin(&allowed, 0)?;
+        pin(cores[0])?;
         leader.lead(count / 10)?;
         let start = Instant::now();
         leader.lead(count).map(|()| println!("{}", start.elapsed().as_secs_f64() / count as f64))
@@ -201,23 +186,13 @@ pub fn play_if_asked() -> Option<Result<()>> {
     }
 }
 
-fn compile(program: &Path) -> bool {
-    let mut compiler = Command::new("cc");
-    compiler.args(["-O2", "-pthread", SOURCE, "-libverbs", "-o"]).arg(program);
-    compiler.status().is_ok_and(|status| status.success())
-}
-
 pub fn run() -> Result<()> {
-    let (folder, is_compiled) = (TempDir::new()?, OnceCell::new());
-    let (in_rust, in_c) = (std::env::current_exe()?, folder.path().join("api"));
+    let in_rust = std::env::current_exe()?;
     for (operation, measure, count) in ROWS {
-        let figure = |program: &Path, flag: Option<&str>| -> Result<f64> {
-            let mut command = Command::new(SOFTIB);
-            command.args(["run", "--private", "--"]).arg(program).args(flag);
-            command.args([operation, measure, &count.to_string()]).stderr(Stdio::inherit());
-            let output = command.output()?;
-            ensure!(output.status.success(), "{command:?} failed");
-            let microseconds = 1e6 * str::from_utf8(&output.stdout)?.trim().parse::<f64>()?;
+        let time = |program: &Path, flag: Option<&str>| -> Result<f64> {
+            let mut command = on_private_fabric(&[], program);
+            let microseconds =
+                1e6 * figure(command.args(flag).args([operation, measure, &count.to_string()]))?;
             Ok(match (measure, operation) {
                 ("rate", _) => 1.0 / microseconds,
                 (_, "read") => microseconds,
@@ -227,11 +202,7 @@ pub fn run() -> Result<()> {
         };
         let unit = if measure == "rate" { "M/s" } else { "µs" };
         compare(&format!("Rust API, {operation} {measure}"), unit, "C", ROUNDS, || {
-            ensure!(
-                *is_compiled.get_or_init(|| compile(&in_c)),
-                "libibverbs-dev must be installed"
-            );
-            Ok((figure(&in_rust, Some(PLAY))?, figure(&in_c, None)?))
+            Ok((time(&in_rust, Some(PLAY))?, time(&c_program("api")?, None)?))
         })?;
     }
     Ok(())

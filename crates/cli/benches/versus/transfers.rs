@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
-use crate::{ROUNDS, SOFTIB, compare};
+use crate::{ROUNDS, SOFTIB, compare, cores};
 
 #[derive(Clone, Copy)]
 enum Measure {
@@ -27,19 +27,14 @@ const ROWS: [(&str, &str, &str, u32, u32, Measure); 6] = [
 
 /// Runs a server and a client, each on a core of its own, and returns the client's last row of numbers.
 fn figures(command: &[&str], client_options: &str) -> Result<Vec<f64>> {
-    let allowed = rustix::thread::sched_getaffinity(None)?;
-    let mut cores = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
     let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
-    let mut pinned = || -> Result<Command> {
+    let [mut server, mut client] = cores()?.map(|core| {
         let mut pinned = Command::new("taskset");
-        pinned
-            .args(["-c", &cores.next().context("two cores are needed")?.to_string()])
-            .args(command)
-            .args(["-p", &port]);
+        pinned.args(["-c", &core.to_string()]).args(command).args(["-p", &port]);
         pinned.envs([("UCX_TLS", "sm,self"), ("UCX_LOG_LEVEL", "error")]);
-        Ok(pinned)
-    };
-    let (mut server, mut client) = (pinned()?.stdout(Stdio::null()).spawn()?, pinned()?);
+        pinned
+    });
+    let mut server = server.stdout(Stdio::null()).spawn()?;
     client.arg("127.0.0.1").args(client_options.split_whitespace());
     // A client that comes before the server listens fails at once.
     let attempts = (0..50).map_while(|_| {
@@ -59,6 +54,12 @@ fn figures(command: &[&str], client_options: &str) -> Result<Vec<f64>> {
     rows.into_iter().rfind(|row| row.len() >= 5).context("the client printed no result")
 }
 
+/// The figures of one of perftest's programs, on a fabric that has `options`.
+pub fn perftest(options: &str, program: &str) -> Result<Vec<f64>> {
+    let line = format!("run --fabric benchmark {options} -- {program} -F");
+    figures(&Vec::from_iter([SOFTIB].into_iter().chain(line.split_whitespace())), "")
+}
+
 pub fn run() -> Result<()> {
     for (row, program, test, size, iterations, measure) in ROWS {
         let gigabytes = f64::from(1 << 20) / 1e9;
@@ -69,10 +70,8 @@ pub fn run() -> Result<()> {
             Measure::Rate => ("M/s", (3, 5), gigabytes * 1e3 / f64::from(size), "--noPeak"),
         };
         let work = format!("-s {size} -n {iterations}");
-        let perftest = format!("run --fabric benchmark -- {program} -F {work} {options}");
-        let perftest: Vec<_> = [SOFTIB].into_iter().chain(perftest.split_whitespace()).collect();
         compare(row, unit, "UCX", ROUNDS, || {
-            let ours = figures(&perftest, "")?[columns.0];
+            let ours = perftest("", &format!("{program} {work} {options}"))?[columns.0];
             let theirs =
                 figures(&["ucx_perftest"], &format!("-f -w 1000 -t {test} {work}"))?[columns.1];
             Ok((ours * scale, theirs * scale))
