@@ -11,7 +11,21 @@ use rustix::thread::{MembarrierCommand, membarrier};
 static NEVER: AtomicU8 = AtomicU8::new(0);
 static SINGLE_THREADED: AtomicPtr<AtomicU8> = AtomicPtr::new((&raw const NEVER).cast_mut());
 
-/// Whether the process has only the calling thread. False until [`Fence::choose`] has been called.
+/// glibc has the flag only from 2.32 on. Looking it up any later would clear a program's `dlerror`.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = {
+    extern "C" fn look_up() {
+        // SAFETY: the name is terminated.
+        let flag = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr()) };
+        if !flag.is_null() {
+            SINGLE_THREADED.store(flag.cast(), Relaxed);
+        }
+    }
+    look_up
+};
+
+/// Whether the process is known to have only the calling thread.
 #[inline(always)]
 pub fn is_alone() -> bool {
     // SAFETY: it points at a static byte, ours or the C library's.
@@ -30,11 +44,6 @@ pub enum Fence {
 impl Fence {
     /// The cheapest that is safe, given what [`can_interrupt`] said in the daemon.
     pub fn choose(daemon_interrupts: bool) -> Self {
-        // SAFETY: the name is a C string. It is looked up since glibc has it only from 2.32 on.
-        let flag = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr()) };
-        if !flag.is_null() {
-            SINGLE_THREADED.store(flag.cast(), Relaxed);
-        }
         // With several threads, registering waits tens of milliseconds for the kernel.
         let register = || membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok();
         if daemon_interrupts && is_alone() && register() { Self::Light } else { Self::Full }

@@ -2,6 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::time::Duration;
 
 use softib_access::*;
 
@@ -41,6 +42,10 @@ fn allocations(fabric: &Fabric) -> u64 {
     taker.receive(0, 100);
     let mut idle = Some(near.buffer(&pattern(9000)));
     assert!(ALLOCATIONS.get() > before_setup);
+    // The first sleep on a queue allocates, and may otherwise come at any time.
+    for end in [&near, &far, &sender, &taker] {
+        assert!(end.completions.wait_timeout(Duration::from_millis(50)).unwrap().is_none());
+    }
 
     let receive_again = |end: &mut End| {
         end.queue_pair.receive(0, end.completions.soon().into_buffer().unwrap()).unwrap();
