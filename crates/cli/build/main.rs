@@ -41,12 +41,10 @@ fn write(path: &Path, contents: &str) -> Result<()> {
 fn build_archive(out: &Path) -> Result<PathBuf> {
     let optimised = env::var("PROFILE")? == "release";
     let mut manifest = format!(
-        "[workspace]\n\
-         [package]\nname = 'softib-archive'\nversion = '0.0.0'\nedition = '2024'\n\
-         [lib]\npath = 'lib.rs'\ncrate-type = ['staticlib']\n\
-         [profile.release]\ncodegen-units = 1\nlto = {optimised}\nopt-level = {}\ndebug-assertions = {}\n\
-         [dependencies]\nsoftib-compat.path = {:?}\n\
-         [patch.crates-io]\n",
+        "[workspace]\n[package]\nname = 'softib-archive'\nversion = '0.0.0'\nedition = \
+         '2024'\n[lib]\npath = 'lib.rs'\ncrate-type = \
+         ['staticlib']\n[profile.release]\ncodegen-units = 1\nlto = {optimised}\nopt-level = \
+         {}\ndebug-assertions = {}\n[dependencies]\nsoftib-compat.path = {:?}\n[patch.crates-io]\n",
         env::var("OPT_LEVEL")?,
         !optimised,
         source_of("compat")?,

@@ -98,9 +98,8 @@ pub enum Action {
         json: bool,
     },
     /// Pull a cable, plug it in again, or do both over and over
-    #[command(
-        after_help = "Examples:\n  softib link down softib0:1 for=200ms\n  softib link flap leaf1:3 down=50ms up=1s times=10"
-    )]
+    #[command(after_help = "Examples:\n  softib link down softib0:1 for=200ms\n  softib link \
+                            flap leaf1:3 down=50ms up=1s times=10")]
     Link {
         #[command(flatten)]
         fabric: FabricChoice,

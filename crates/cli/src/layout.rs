@@ -41,11 +41,15 @@ pub fn join(
             let differences = [
                 ("--topology", shape.topology.is_some() && running.topology != options.topology),
                 ("--roce", !shape.roce.is_empty() && running.roce != options.roce),
-("--sm", shape.sm.is_some() && running.unmanaged != options.unmanaged),
+                ("--sm", shape.sm.is_some() && running.unmanaged != options.unmanaged),
                 ("--path", path.is_some() && running.packets_only != options.packets_only),
             ];
             for (option, differs) in differences {
-                ensure!(!differs, "the fabric is up already with another {option}; `softib down` ends it, and --fabric NAME names another");
+                ensure!(
+                    !differs,
+                    "the fabric is up already with another {option}; `softib down` ends it, and \
+                     --fabric NAME names another"
+                );
             }
         }
         Ok(())

@@ -30,11 +30,13 @@ pub fn unpack(place: &Place) -> Result<PathBuf> {
     let (root, _lock) = place.lock_root()?;
     ensure!(
         !root.as_os_str().as_encoded_bytes().iter().any(|byte| b" :;$".contains(byte)),
-        "the loader cannot take a path with a space, ':', ';' or '$', as in {root:?}; set SOFTIB_DIR to use another"
+        "the loader cannot take a path with a space, ':', ';' or '$', as in {root:?}; set \
+         SOFTIB_DIR to use another"
     );
     ensure!(
         !rustix::fs::statvfs(&root)?.f_flag.contains(StatVfsMountFlags::NOEXEC),
-        "libraries cannot be loaded from {root:?}, which is mounted noexec; set SOFTIB_DIR to use another"
+        "libraries cannot be loaded from {root:?}, which is mounted noexec; set SOFTIB_DIR to use \
+         another"
     );
     let folder = root.join(format!("{FOLDER_PREFIX}{}", env!("SOFTIB_LIBRARIES_HASH")));
     if !LIBRARIES.iter().all(|(soname, _)| folder.join(soname).exists()) {

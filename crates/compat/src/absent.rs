@@ -9,7 +9,8 @@ use softib_provider::{Errno, Error, explain};
 use crate::entry::{Code, Failure, contained, fail};
 
 fn refuse<R: Failure>(errno: Errno) -> R {
-    let why = "softib has no raw Ethernet, flow steering, dma-buf, tag matching, rsockets or vendors' calls";
+    let why = "softib has no raw Ethernet, flow steering, dma-buf, tag matching, rsockets or \
+               vendors' calls";
     _ = contained(|| {
         explain::refused("a call", &Error::new(errno, why));
         Ok(())

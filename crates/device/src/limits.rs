@@ -32,6 +32,7 @@ pub fn at_most(what: &str, asked: u32, limit: u32) -> Result<()> {
         return Ok(());
     }
     Err(Error::invalid(format!(
-        "{asked} {what} were asked for, and the limit is {limit}; keep within the device's attributes"
+        "{asked} {what} were asked for, and the limit is {limit}; keep within the device's \
+         attributes"
     )))
 }

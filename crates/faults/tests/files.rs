@@ -64,7 +64,8 @@ fn a_mistake_gets_its_line_and_its_cause() {
     let cases = [
         (
             "probability = 5",
-            "line 4: `probability`: expected a share from 0 to 1 or a percentage, such as 0.05 or 5%, not \"5\"",
+            "line 4: `probability`: expected a share from 0 to 1 or a percentage, such as 0.05 or \
+             5%, not \"5\"",
         ),
         ("probability = '0,5'", "line 4: `probability`: expected a share"),
         ("probability = nan", "line 4: `probability`: expected a share"),

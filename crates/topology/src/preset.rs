@@ -21,7 +21,8 @@ impl Default for Topology {
 pub(crate) fn fat_tree(hosts: usize) -> Result<Topology, Error> {
     let too_large = || {
         Error::new(format!(
-            "{hosts} hosts and their switches need more than the {MAX_LIDS} unicast LIDs of a subnet"
+            "{hosts} hosts and their switches need more than the {MAX_LIDS} unicast LIDs of a \
+             subnet"
         ))
     };
     if hosts > MAX_LIDS {

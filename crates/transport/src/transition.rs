@@ -13,7 +13,8 @@ pub enum TransitionError {
     #[error("going from {from} to {to} does not take {extra}; leave that out of the mask")]
     Extra { from: State, to: State, extra: Mask },
     #[error(
-        "it is in {actual}, and cur_qp_state says {assumed}; leave IBV_QP_CUR_STATE out of the mask"
+        "it is in {actual}, and cur_qp_state says {assumed}; leave IBV_QP_CUR_STATE out of the \
+         mask"
     )]
     Assumed { assumed: State, actual: State },
     #[error("the send queue has not drained yet; wait for IBV_EVENT_SQ_DRAINED")]
@@ -21,7 +22,8 @@ pub enum TransitionError {
     #[error("no alternate path is loaded; give one with IBV_QP_ALT_PATH")]
     NoAlternate,
     #[error(
-        "a read depth of {0} is above the limit of {MAX_READ_DEPTH}; keep within the device's max_qp_rd_atom"
+        "a read depth of {0} is above the limit of {MAX_READ_DEPTH}; keep within the device's \
+         max_qp_rd_atom"
     )]
     ReadDepth(u8),
 }

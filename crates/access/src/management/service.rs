@@ -279,7 +279,8 @@ impl Agent {
         let is_segmented = self.setup.rmpp && len >= mad::rmpp::LEN && mad::is_rmpp(&mad);
         require!(
             len <= MAD_LEN || is_segmented,
-            "{len} bytes need a multi-packet transfer, which the service or the header does not have"
+            "{len} bytes need a multi-packet transfer, which the service or the header does not \
+             have"
         );
         require!(
             target.timeout.is_none() || !mad::is_response(&mad),

@@ -328,8 +328,9 @@ impl QueuePair {
     pub fn post(&mut self, mut request: Request<'_>) -> Result<(), PostError> {
         let mut segments = Segments::new();
         let prepared = self.prepare(&mut request, &mut segments);
-        let Request { mut work, data, window, .. } = request;
-        let (buffer, _region) = match data {
+        // It stays where it is: a copy would have to wait for the stores that have just made it.
+        let work = &mut request.work;
+        let (buffer, _region) = match request.data {
             Data::Buffer(buffer) => (Some(buffer), None),
             Data::Span(span) => {
                 (None, work.opcode.operation().fetches().then(|| span.region.owned.node().clone()))
@@ -347,7 +348,7 @@ impl QueuePair {
         let mut post = |id| {
             work.id = id;
             // SAFETY: inline segments are of a buffer that the slot holds, or of bytes that are borrowed.
-            unsafe { inner.post_sends(&[Posting { work: &work, segments: &segments }]) }
+            unsafe { inner.post_sends(&[Posting { work, segments: &segments }]) }
         };
         match is_signaled {
             true => self.sends.post(pending, post)?,
@@ -357,7 +358,7 @@ impl QueuePair {
                 index: 0,
             })?,
         }
-        if let Some(window) = window {
+        if let Some(window) = request.window {
             let Binding { address, length, key, .. } = work.binding();
             window.remote = RemoteMemory::new(
                 address,

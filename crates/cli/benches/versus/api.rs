@@ -102,7 +102,7 @@ impl Side {
             }
         };
         self.posted += 1;
-        buffer.copy_from_slice(&self.posted.to_ne_bytes());
+        buffer[..SIZE].copy_from_slice(&self.posted.to_ne_bytes());
         Ok(self.queue_pair.post(match self.operation {
             Operation::Send => Request::send(buffer),
             Operation::Write => Request::write(buffer, self.remote),

@@ -10,7 +10,7 @@ use plotters::prelude::*;
 use crate::transfers::perftest;
 use crate::{is_wanted, median};
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 const ORDERS: std::ops::RangeInclusive<i32> = 1..=23;
 
 /// Each line's name, its options for `softib run`, and its colour. memcpy's comes last.
@@ -30,7 +30,7 @@ fn copies_a_second(size: usize, count: usize) -> f64 {
 
 /// In GB/s.
 fn bandwidth(options: Option<&str>, size: usize) -> Result<f64> {
-    let count = ((512 << 20) / size).min(200_000);
+    let count = ((2 << 30) / size).min(100_000);
     let Some(options) = options else {
         return Ok(copies_a_second(size, count) * size as f64 / 1e9);
     };

@@ -98,3 +98,12 @@ fn run_without_privileges() {
         });
     }
 }
+
+/// Its first request goes to the engine, since the target is only in RTR.
+#[test]
+fn a_program_that_keeps_its_queue_full_gets_the_direct_path_back() {
+    let sandbox = Sandbox::with_fabric();
+    let line = "ib_write_bw -F -s 16384 -n 20000 --noPeak";
+    check_pair(line, "#iterations", |words| sandbox.run(&[], words));
+    assert!(sandbox.status().direct_messages > 10_000);
+}

@@ -83,7 +83,8 @@ impl Batch {
                 return Err(Error::new(
                     Errno::NOMEM,
                     format!(
-                        "the request has more inline data than its queue's max_inline_data of {limit}; ask for more when creating it"
+                        "the request has more inline data than its queue's max_inline_data of \
+                         {limit}; ask for more when creating it"
                     ),
                 ));
             }

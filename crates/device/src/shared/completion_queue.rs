@@ -190,7 +190,7 @@ impl CompletionQueue {
     }
 
     /// After publishing: disarms the queue and counts an event, if this entry is the one for that.
-    #[inline]
+    #[inline(always)]
     pub fn fire(&self, solicited: bool) -> bool {
         self.is_armed_for(solicited)
             && self

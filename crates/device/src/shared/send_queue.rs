@@ -216,9 +216,12 @@ impl SendQueue {
     }
 
     /// The daemon ends the grant. Either it sees the poster inside, or the poster sees this.
-    pub fn take_over(&self) -> Takeover {
+    /// One that has no link cannot enter, and is not interrupted.
+    pub fn take_over(&self, has_links: bool) -> Takeover {
         self.block.path.store(ENGINE, SeqCst);
-        fence_everyone();
+        if has_links {
+            fence_everyone();
+        }
         match self.block.link.load(SeqCst) {
             0 => Takeover::Done,
             link => Takeover::Busy(Handle(link)),
@@ -300,9 +303,9 @@ mod tests {
             queue.grant(5);
             assert_eq!([visit(4), visit(5)], [[false; 2], [true; 2]]);
             assert!(queue.enter(5, Handle(9), fence));
-            assert_eq!(queue.take_over(), Takeover::Busy(Handle(9)));
+            assert_eq!(queue.take_over(true), Takeover::Busy(Handle(9)));
             assert!(!queue.leave(5, fence) && visit(5) == [false; 2]);
-            assert_eq!(queue.take_over(), Takeover::Done);
+            assert_eq!(queue.take_over(true), Takeover::Done);
         }
     }
 

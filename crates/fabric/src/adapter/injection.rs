@@ -71,7 +71,8 @@ impl Adapters {
         let (name, all) = (kind.name(), self.registry.on_adapter(adapter, kind));
         match number {
             None if all.is_empty() => Err(Error::invalid(format!(
-                "the adapter has no {name} yet; start the fault later, with `at` or `after_requests`"
+                "the adapter has no {name} yet; start the fault later, with `at` or \
+                 `after_requests`"
             ))),
             None => Ok(all),
             Some(number) => all

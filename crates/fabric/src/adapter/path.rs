@@ -105,7 +105,7 @@ impl Adapters {
             return Ok(());
         }
         path.watch = None;
-        if let Takeover::Busy(link) = sends.take_over() {
+        if let Takeover::Busy(link) = sends.take_over(!path.links.is_empty()) {
             path.revoking = true;
             return Err(link);
         }
@@ -142,6 +142,11 @@ impl Adapters {
         let queue_pair = self.queue_pair_mut(handle);
         let (sends, path) = (&queue_pair.sends, &mut queue_pair.path);
         (path.granted, path.taken_when_granted) = (true, sends.taken());
+        if waiting {
+            // A poster that refills its queue has asked during this turn, and would lose the path at once.
+            // The watch takes care of what it leaves undone.
+            sends.dismiss(Need::Run);
+        }
         sends.grant(path.generation);
         self.is_stalled(handle, now);
     }

@@ -227,17 +227,20 @@ impl Adapters {
     fn check_address(&self, port: PortId, address: &Address) -> Result<()> {
         if address.port != port.number {
             return Err(Error::invalid(format!(
-                "the path leaves by port {}, and the queue pair is on port {}; set ah_attr.port_num to that",
+                "the path leaves by port {}, and the queue pair is on port {}; set \
+                 ah_attr.port_num to that",
                 address.port, port.number
             )));
         }
         let index = address.source_gid_index;
         match (address.global, self.subnet[port].attachment(), self.subnet[port].gid_at(index)) {
             (false, Some(_), _) => Err(Error::invalid(
-                "a path on RoCE needs a global route; set ah_attr.is_global, grh.dgid and grh.sgid_index",
+                "a path on RoCE needs a global route; set ah_attr.is_global, grh.dgid and \
+                 grh.sgid_index",
             )),
             (true, _, None) => Err(Error::invalid(format!(
-                "there is no GID at index {index}; choose a sgid_index for which ibv_query_gid gives one"
+                "there is no GID at index {index}; choose a sgid_index for which ibv_query_gid \
+                 gives one"
             ))),
             (true, Some(attachment), Some(source))
                 if self.subnet.ethernet_port(address.gid).is_none() =>

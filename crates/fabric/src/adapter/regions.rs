@@ -108,7 +108,8 @@ fn check(request: &Register, extents: &[Extent]) -> Result<()> {
         && !access.contains(Access::LOCAL_WRITE)
     {
         return Err(Error::invalid(format!(
-            "the access is {access}, and what peers may change needs local write access too; add IBV_ACCESS_LOCAL_WRITE"
+            "the access is {access}, and what peers may change needs local write access too; add \
+             IBV_ACCESS_LOCAL_WRITE"
         )));
     }
     if flags.contains(RegionFlags::NULL) && access != Access::LOCAL_WRITE {

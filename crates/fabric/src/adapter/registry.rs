@@ -149,7 +149,8 @@ impl Registry {
                     .filter(|(_, user)| user.parents.contains(&handle));
                 let first = { users }.next().map_or("object", |(_, user)| user.kind.name());
                 let reason = format!(
-                    "the {} with handle {} is in use by {count} other objects, such as a {first}; destroy those first",
+                    "the {} with handle {} is in use by {count} other objects, such as a {first}; \
+                     destroy those first",
                     kind.name(),
                     handle.0
                 );

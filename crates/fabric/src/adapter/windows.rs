@@ -60,7 +60,8 @@ impl Regions {
                 }
             }
             _ => Err(format!(
-                "the key to invalidate, {key:#x}, is not that of a type 2 window in protection domain {}",
+                "the key to invalidate, {key:#x}, is not that of a type 2 window in protection \
+                 domain {}",
                 asker.domain.0
             )),
         }
@@ -98,7 +99,8 @@ impl Regions {
         let scope = match (window.kind, self.keys.key_of(handle)) {
             (_, latest) if key >> 8 != latest >> 8 => {
                 return Err(format!(
-                    "the new key {key:#x} may differ from the window's {latest:#x} only in its low byte"
+                    "the new key {key:#x} may differ from the window's {latest:#x} only in its \
+                     low byte"
                 ));
             }
             (WindowKind::OfDomain, _) if length == 0 => return Ok(None),
@@ -108,7 +110,8 @@ impl Regions {
             (WindowKind::OfDomain, _) => asker.domain,
             (_, latest) if window.bound_by.is_some() => {
                 return Err(format!(
-                    "the window is bound already, and its key {latest:#x} must be invalidated first"
+                    "the window is bound already, and its key {latest:#x} must be invalidated \
+                     first"
                 ));
             }
             _ if length == 0 => return Err("a window of type 2 cannot be bound to 0 bytes".into()),
@@ -126,7 +129,13 @@ impl Regions {
         let part = address.checked_sub(region.iova).and_then(|offset| {
             whole.share(offset, length, iova, binding.access - Access::LOCAL_WRITE)
         });
-        let mut part = part.ok_or_else(|| format!("the window is to have {length} bytes at {address:#x} with {}, and the region has {} at {:#x} with {}", binding.access, region.length, region.iova, region.access))?;
+        let mut part = part.ok_or_else(|| {
+            format!(
+                "the window is to have {length} bytes at {address:#x} with {}, and the region has \
+                 {} at {:#x} with {}",
+                binding.access, region.length, region.iova, region.access
+            )
+        })?;
         (part.region.domain, part.region.is_window) = (scope, true);
         Ok(Some(part))
     }

@@ -306,8 +306,8 @@ impl Faults {
             {
                 entry.hits += 1;
                 let reason = format!(
-                    "the process has {locked} bytes locked and the region needs {more} more, and {} allows {limit}; \
-                     deregister other regions, or on hardware raise `ulimit -l`",
+                    "the process has {locked} bytes locked and the region needs {more} more, and \
+                     {} allows {limit}; deregister other regions, or on hardware raise `ulimit -l`",
                     entry.label()
                 );
                 return Err(Error::new(softib_device::Errno::NOMEM, reason));

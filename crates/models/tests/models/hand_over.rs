@@ -73,7 +73,7 @@ impl QueuePair {
     /// One turn of the daemon. Returns whether it got the path, which it then gives back.
     fn run_engine(&self) -> bool {
         self.sends.dismiss(Need::Run);
-        if let Takeover::Busy(link) = self.sends.take_over() {
+        if let Takeover::Busy(link) = self.sends.take_over(true) {
             assert_eq!(link, LINK);
             return false;
         }
@@ -107,7 +107,9 @@ fn each_request_is_carried_out_once_and_in_order_whoever_has_the_path() {
 fn a_request_is_seen_by_the_turn_under_way_or_rings_for_another() {
     check(None, || {
         let queue_pair = QueuePair::granted();
-        assert!(queue_pair.sends.ask(Need::Run) && queue_pair.sends.take_over() == Takeover::Done);
+        assert!(
+            queue_pair.sends.ask(Need::Run) && queue_pair.sends.take_over(true) == Takeover::Done
+        );
         let poster = spawn(&queue_pair, |queue_pair| queue_pair.post(0));
         queue_pair.run_engine();
         assert!(poster.join().unwrap() || queue_pair.carried_out.get() == 1);

@@ -109,17 +109,18 @@ impl Audit {
         let (owed, room) = (self.owe(outstanding, side, 1), &self.rooms[side]);
         let capacity = room.capacity.load(Relaxed);
         if owed > capacity.into() {
-            explain::tell("room", room.handle, || {
-                Explanation {
+            explain::tell("room", room.handle, || Explanation {
                 level: Level::Warning,
                 what: format!("completion queue {} is too small for its queues", room.handle.0),
                 why: format!(
-                    "it has room for {capacity} entries, and {owed} signaled sends and receives are outstanding on it, the last on QP {:#x}; \
-                     it overruns if they complete before they are polled",
+                    "it has room for {capacity} entries, and {owed} signaled sends and receives \
+                     are outstanding on it, the last on QP {:#x}; it overruns if they complete \
+                     before they are polled",
                     queues.number.get()
                 ),
-                fix: "make it as large as the max_send_wr and max_recv_wr of all the queues that use it".into(),
-            }
+                fix: "make it as large as the max_send_wr and max_recv_wr of all the queues that \
+                      use it"
+                    .into(),
             });
         }
     }
@@ -182,17 +183,23 @@ impl Audit {
                 .is_some_and(|(then, now)| then != now)
         };
         if is_unheard() && has_changed() && is_unheard() {
-            explain::tell("changed", queues.handle, || {
-                Explanation {
+            explain::tell("changed", queues.handle, || Explanation {
                 level: Level::Warning,
-                what: format!("the buffer of the request with wr_id {} on QP {:#x} was changed before its completion", sent.id, queues.number.get()),
+                what: format!(
+                    "the buffer of the request with wr_id {} on QP {:#x} was changed before its \
+                     completion",
+                    sent.id,
+                    queues.number.get()
+                ),
                 why: format!(
-                    "an adapter reads the {} bytes at {:#x} some time after the post, and again for a retry, so the peer may get the new ones",
+                    "an adapter reads the {} bytes at {:#x} some time after the post, and again \
+                     for a retry, so the peer may get the new ones",
                     softib_transport::total_length(&sent.segments),
                     sent.segments[0].address
                 ),
-                fix: "leave a buffer alone until its completion has been polled, or post with IBV_SEND_INLINE".into(),
-            }
+                fix: "leave a buffer alone until its completion has been polled, or post with \
+                      IBV_SEND_INLINE"
+                    .into(),
             });
         }
     }

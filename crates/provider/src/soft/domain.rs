@@ -78,7 +78,13 @@ fn populate(address: u64, length: u64, access: Access) -> Result<()> {
     let (start, len) = ((address - skew) as *mut _, (length + skew) as usize);
     // SAFETY: this advice changes no contents, and the kernel checks the range.
     rustix::io::retry_on_intr(|| unsafe { rustix::mm::madvise(start, len, advice) }).map_err(|_| {
-        Error::new(Errno::FAULT, format!("the {length} bytes at {address:#x} are not all {right}; register only memory that is mapped, and writable if the access has IBV_ACCESS_LOCAL_WRITE"))
+        Error::new(
+            Errno::FAULT,
+            format!(
+                "the {length} bytes at {address:#x} are not all {right}; register only memory \
+                 that is mapped, and writable if the access has IBV_ACCESS_LOCAL_WRITE"
+            ),
+        )
     })
 }
 
@@ -178,7 +184,8 @@ impl Domain for SoftDomain {
         }
         if info.is_ethernet && !address.global {
             return Err(Error::invalid(
-                "an address on RoCE needs a global route; set is_global, grh.dgid and grh.sgid_index",
+                "an address on RoCE needs a global route; set is_global, grh.dgid and \
+                 grh.sgid_index",
             ));
         }
         if address.global && u16::from(address.source_gid_index) >= info.gid_table_len {

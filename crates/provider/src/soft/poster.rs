@@ -95,9 +95,16 @@ impl WorkQueues {
     fn full(&self) -> Error {
         let depth = self.capacity.send.depth;
         match self.audit {
-   None => Error::new(Errno::NOMEM, "the send queue is full"),
-   Some(_) => self.refusal(Errno::NOMEM, format_args!("has max_send_wr {depth}, and its send queue is full: a slot is free only once a completion at or after it has been polled; poll, and set IBV_SEND_SIGNALED on at least one request in {depth}")),
-  }
+            None => Error::new(Errno::NOMEM, "the send queue is full"),
+            Some(_) => self.refusal(
+                Errno::NOMEM,
+                format_args!(
+                    "has max_send_wr {depth}, and its send queue is full: a slot is free only \
+                     once a completion at or after it has been polled; poll, and set \
+                     IBV_SEND_SIGNALED on at least one request in {depth}"
+                ),
+            ),
+        }
     }
 
     #[inline]
@@ -115,16 +122,28 @@ impl WorkQueues {
         }
         if !is_inline(work) {
             return match segments.len() {
-      count if count <= most as usize => Ok(()),
-      count => Err(self.refusal(Errno::NOMEM, format_args!("has max_send_sge {most}, and the request has {count} segments; ask for more when creating it"))),
-    };
+                count if count <= most as usize => Ok(()),
+                count => Err(self.refusal(
+                    Errno::NOMEM,
+                    format_args!(
+                        "has max_send_sge {most}, and the request has {count} segments; ask for \
+                         more when creating it"
+                    ),
+                )),
+            };
         }
         let room =
             if work.opcode == SendOpcode::AtomicWrite { Atomic::LEN } else { self.capacity.inline };
         match total_length(segments) {
-    length if length <= room.into() => Ok(()),
-    length => Err(self.refusal(Errno::NOMEM, format_args!("has max_inline_data {room}, and the request has {length} bytes inline; ask for more when creating it, or clear IBV_SEND_INLINE"))),
-  }
+            length if length <= room.into() => Ok(()),
+            length => Err(self.refusal(
+                Errno::NOMEM,
+                format_args!(
+                    "has max_inline_data {room}, and the request has {length} bytes inline; ask \
+                     for more when creating it, or clear IBV_SEND_INLINE"
+                ),
+            )),
+        }
     }
 
     /// # Safety

@@ -72,7 +72,8 @@ fn full(depth: u32) -> Error {
         true => Error::new(
             Errno::NOMEM,
             format!(
-                "the receive queue is full, with {depth} whose completions have not been polled; post no more than its depth, or ask for more when creating it"
+                "the receive queue is full, with {depth} whose completions have not been polled; \
+                 post no more than its depth, or ask for more when creating it"
             ),
         ),
     }
@@ -161,7 +162,8 @@ impl Receives {
     #[cold]
     fn too_many(&self, count: usize) -> Error {
         Error::invalid(format!(
-            "the receive has {count} scatter entries, and its queue allows {}; ask for more when creating it",
+            "the receive has {count} scatter entries, and its queue allows {}; ask for more when \
+             creating it",
             self.segments
         ))
     }

@@ -95,10 +95,10 @@ fn locate(name: &str, from: &Path) -> Result<(PathBuf, PathBuf), String> {
         Some((path, canonical))
     });
     match (beside, here) {
-        (Some(beside), Some(here)) if beside.1 != here.1 => Err(
-            "there is one beside this file and another in the current folder; give its full path"
-                .into(),
-        ),
+        (Some(beside), Some(here)) if beside.1 != here.1 => Err("there is one beside this file \
+                                                                 and another in the current \
+                                                                 folder; give its full path"
+            .into()),
         (beside, here) => beside
             .or(here)
             .ok_or_else(|| "no such file is beside this one or in the current folder".into()),

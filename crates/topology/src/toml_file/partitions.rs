@@ -22,7 +22,8 @@ pub(super) fn resolve(scope: &Scope, tables: &[PartitionTable]) -> Result<Vec<Pa
         }
         if !(1..=0x7fff).contains(&pkey) {
             let cause = format!(
-                "a P_Key is 0x0001 to 0x7fff, not {pkey:#06x}; `full` and `limited` set the top bit"
+                "a P_Key is 0x0001 to 0x7fff, not {pkey:#06x}; `full` and `limited` set the top \
+                 bit"
             );
             return Err(scope.error(&table.pkey, cause));
         }

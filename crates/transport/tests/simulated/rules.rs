@@ -176,7 +176,8 @@ fn a_refused_transition_names_its_cause_and_changes_nothing() {
     let placement = Mask::PORT | Mask::PKEY_INDEX | Mask::QKEY;
     assert_eq!(
         refusal(State::Init, Mask::PORT),
-        "going from RESET to INIT needs IBV_QP_PKEY_INDEX | IBV_QP_QKEY; set those fields and add them to the mask"
+        "going from RESET to INIT needs IBV_QP_PKEY_INDEX | IBV_QP_QKEY; set those fields and add \
+         them to the mask"
     );
     assert_eq!(
         refusal(State::Init, placement | Mask::AV),

@@ -5,8 +5,9 @@ use std::fs;
 use super::softib;
 use crate::support::{Sandbox, eventually, stdout, text};
 
-const FILE: &str = "version = 1\nseed = 7\n\n[[fault]]\nkind = \"link-down\"\ntarget = \"softib0:1\"\n\n\
-                    [[fault]]\nkind = \"loss\"\ntarget = \"softib1:1\"\nprobability = 0.5\nat = \"1h\"\n";
+const FILE: &str = "version = 1\nseed = 7\n\n[[fault]]\nkind = \"link-down\"\ntarget = \
+                    \"softib0:1\"\n\n[[fault]]\nkind = \"loss\"\ntarget = \
+                    \"softib1:1\"\nprobability = 0.5\nat = \"1h\"\n";
 
 #[test]
 fn the_faults_of_run_last_as_long_as_its_program() {
@@ -26,9 +27,8 @@ fn those_of_up_stay_until_they_are_cleared() {
     let sandbox = Sandbox::new();
     fs::write(sandbox.path().join("faults.toml"), FILE).unwrap();
     softib(&sandbox, "up --faults faults.toml");
-    let expected = "FAULT  STATE    HITS  WHAT\n\
-                    1      active   0     link-down softib0:1 seed=7\n\
-                    2      waiting  0     loss softib1:1 probability=0.5 at=1h seed=7\n";
+    let expected = "FAULT  STATE    HITS  WHAT\n1      active   0     link-down softib0:1 \
+                    seed=7\n2      waiting  0     loss softib1:1 probability=0.5 at=1h seed=7\n";
     assert_eq!(softib(&sandbox, "fault list"), expected);
     assert_eq!(sandbox.status().adapters[0].ports[0].state, "down");
     softib(&sandbox, "fault clear");

@@ -94,7 +94,8 @@ fn a_program_is_told_of_the_fault_and_of_a_peer_that_is_not_explained() {
         sandbox.run(if is_client.replace(true) { &["--explain"] } else { &[] }, words)
     });
     let told = text(&client.finish().stderr);
-    let why = "the link from switch0:1 to softib0:1 is down, by fault 1 (link-down softib0:1 after_requests=10)";
+    let why = "the link from switch0:1 to softib0:1 is down, by fault 1 (link-down softib0:1 \
+               after_requests=10)";
     assert!(told.contains("status 12") && told.contains(why), "{told}");
 }
 

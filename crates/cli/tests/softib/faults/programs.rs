@@ -43,7 +43,8 @@ fn a_longer_one_ends_in_retry_exceeded() {
 fn traffic_goes_round_a_spine_that_is_removed() {
     let sandbox = Sandbox::new();
     let topology = "switch = [{ name = 'spine0' }, { name = 'spine1' },
-        { name = 'left', links = ['spine0', 'spine1'] }, { name = 'right', links = ['spine0', 'spine1'] }]
+        { name = 'left', links = ['spine0', 'spine1'] }, { name = 'right', links = ['spine0', \
+                    'spine1'] }]
         adapter = [{ host = 'a', links = ['left'] }, { host = 'b', links = ['right'] }]";
     std::fs::write(sandbox.path().join("spines.toml"), topology).unwrap();
     softib(&sandbox, "up --topology spines.toml");

@@ -88,7 +88,8 @@ fn a_programs_name_stays_text() {
 #[test]
 fn a_nodes_description_stays_text() {
     let sandbox = Sandbox::new();
-    let topology = "[[switch]]\nname = 'leaf'\ndescription = 'rack \"7\" <b>&'\n[[adapter]]\nhost = 'h'\nlinks = ['leaf']\n";
+    let topology = "[[switch]]\nname = 'leaf'\ndescription = 'rack \"7\" <b>&'\n[[adapter]]\nhost \
+                    = 'h'\nlinks = ['leaf']\n";
     fs::write(sandbox.path().join("odd.toml"), topology).unwrap();
     softib(&sandbox, "up --topology odd.toml");
     crate::support::stdout(&mut sandbox.softib(&["link", "down", "rack \"7\" <b>&:1"]));

@@ -55,11 +55,10 @@ fn a_fat_tree_and_a_host_with_two_ports_stay_the_same() {
 fn every_width_and_speed_stays_the_same_with_a_chassis_and_a_router() {
     let ids = "vendor_id = 0x2c9\ndevice_id = 0xcb20\nsystem_guid = \"0x0253490000ff0000\"";
     let mut file = format!(
-        "[[switch]]\nname = 'top'\nports = 64\n{ids}\n\
-         [[switch]]\nname = 'bottom'\nports = 254\n{ids}\n\
-         [[router]]\nname = 'gateway'\nlinks = ['bottom:254']\n\
-         [[adapter]]\nhost = 'first'\nports = 4\nlinks = ['top', 'bottom', 'top']\n\
-         description = 'a \"quoted\" #1 [2] lid 9'\n"
+        "[[switch]]\nname = 'top'\nports = 64\n{ids}\n[[switch]]\nname = 'bottom'\nports = \
+         254\n{ids}\n[[router]]\nname = 'gateway'\nlinks = ['bottom:254']\n[[adapter]]\nhost = \
+         'first'\nports = 4\nlinks = ['top', 'bottom', 'top']\ndescription = 'a \"quoted\" #1 [2] \
+         lid 9'\n"
     );
     for width in Width::ALL {
         for speed in Speed::ALL.into_iter().filter(|&speed| speed != Speed::Xdr) {

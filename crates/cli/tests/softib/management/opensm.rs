@@ -128,9 +128,8 @@ fn its_partitions_keep_ports_apart() {
     let [full, limited, also_limited, other] =
         ["softib3", "softib20", "softib21", "softib40"].map(guid);
     let partitions = format!(
-        "Default=0x7fff : ALL=full ;\n\
-         blue=0x10 : {full}=full, {limited}=limited, {also_limited}=limited ;\n\
-         red=0x20 : {other}=full ;\n"
+        "Default=0x7fff : ALL=full ;\nblue=0x10 : {full}=full, {limited}=limited, \
+         {also_limited}=limited ;\nred=0x20 : {other}=full ;\n"
     );
     fs::write(site.path().join("partitions.conf"), partitions).unwrap();
     let _manager = site.start_opensm("", "");

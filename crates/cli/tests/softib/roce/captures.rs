@@ -13,9 +13,9 @@ use crate::support::{Running, SOFTIB, eventually, signal, stdout};
 /// Checks that tshark takes every frame for a sound packet, and returns its summaries of them.
 fn decoded(host: &Host, file: &str) -> String {
     let line = format!(
-        "-n -r {file} --disable-protocol rpcordma -o ip.check_checksum:TRUE \
-         -o udp.check_checksum:TRUE -T fields -e frame.protocols -e _ws.malformed \
-         -e _ws.col.Info -e _ws.expert.message"
+        "-n -r {file} --disable-protocol rpcordma -o ip.check_checksum:TRUE -o \
+         udp.check_checksum:TRUE -T fields -e frame.protocols -e _ws.malformed -e _ws.col.Info -e \
+         _ws.expert.message"
     );
     let rows = stdout(host.command("tshark").args(words(&line)));
     let is_sound = |row: &str| {

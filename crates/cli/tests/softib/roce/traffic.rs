@@ -181,8 +181,8 @@ fn an_mpi_job_spans_two_hosts() {
     let mut mpirun = a.command("mpirun");
     mpirun.env("TMPDIR", a.sandbox.path()).env("UCX_TLS", "rc_verbs,ud_verbs");
     mpirun.env("UCX_NET_DEVICES", "softib0:1").env("UCX_IB_GID_INDEX", "1").args(words(
-        "--allow-run-as-root --oversubscribe --bind-to none --timeout 50 --mca pml ucx \
-         --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any",
+        "--allow-run-as-root --oversubscribe --bind-to none --timeout 50 --mca pml ucx --mca btl \
+         self --mca pml_ucx_tls any --mca pml_ucx_devices any",
     ));
     let printed = succeeded(mpirun.args(words(&ranks.join(" : "))).output().unwrap());
     assert_eq!(printed.matches("agrees").count(), 2, "{printed}");

@@ -48,7 +48,8 @@ impl Adapters {
                 return (
                     why,
                     format!(
-                        "pass the {field} of the region that holds the bytes, in the host's byte order"
+                        "pass the {field} of the region that holds the bytes, in the host's byte \
+                         order"
                     ),
                 );
             }
@@ -100,7 +101,8 @@ impl Adapters {
                     domain.0
                 ),
                 format!(
-                    "use the {field} of a region in that queue pair's own domain: an rkey is the peer's, an lkey this side's"
+                    "use the {field} of a region in that queue pair's own domain: an rkey is the \
+                     peer's, an lkey this side's"
                 ),
             ),
             Denial::Window => (
@@ -153,7 +155,11 @@ impl Adapters {
         self.tell(&[region.process], "unmapped", key, |this| Explanation {
             level: Level::Warning,
             what: format!("{} has used registered memory that was unmapped", this.name_of(user)),
-            why: format!("an adapter keeps the old pages of {}, and never sees what the program has at that address now", this.region_name(key, &region)),
+            why: format!(
+                "an adapter keeps the old pages of {}, and never sees what the program has at \
+                 that address now",
+                this.region_name(key, &region)
+            ),
             fix: KEEP_MAPPED.into(),
         });
     }

@@ -304,9 +304,18 @@ impl Adapters {
     ) {
         self.tell(&[self.owner_of(queue)], "overrun", queue, |this| Explanation {
             level: Level::Error,
-            what: format!("completion queue {} has overrun, and fails with all its queue pairs (IBV_EVENT_CQ_ERR)", queue.0),
-            why: format!("it holds {capacity} entries, none of them polled, and {} has another", this.name_of(source)),
-            fix: "make it as large as all the requests that can be outstanding on it, or poll it sooner".into(),
+            what: format!(
+                "completion queue {} has overrun, and fails with all its queue pairs \
+                 (IBV_EVENT_CQ_ERR)",
+                queue.0
+            ),
+            why: format!(
+                "it holds {capacity} entries, none of them polled, and {} has another",
+                this.name_of(source)
+            ),
+            fix: "make it as large as all the requests that can be outstanding on it, or poll it \
+                  sooner"
+                .into(),
         });
     }
 

@@ -74,7 +74,8 @@ impl Adapters {
             Reason::Unseen(Status::RetryExceeded) => words(
                 "the other end, which is not on this fabric or was failing already, did not answer"
                     .into(),
-                "check there that it is in RTR or RTS, with this end's QP number, GID and PSN, and that UDP port 4791 is open",
+                "check there that it is in RTR or RTS, with this end's QP number, GID and PSN, \
+                 and that UDP port 4791 is open",
             ),
             Reason::Unseen(_) => words(
                 "the other end refused it, and only that host knows why".into(),
@@ -138,7 +139,8 @@ impl Adapters {
         match status {
             Status::RetryExceeded => {
                 format!(
-                    "it gave up after retry_cnt {retry_count} retries with timeout {timeout} ({:.1?}), since ",
+                    "it gave up after retry_cnt {retry_count} retries with timeout {timeout} \
+                     ({:.1?}), since ",
                     Duration::from_nanos(4096 << timeout)
                 )
             }
@@ -165,7 +167,8 @@ impl Adapters {
             ),
             Cause::TooLong { length, limit } if limit < softib_transport::MAX_MESSAGE => words(
                 format!(
-                    "a datagram is one packet, and {length} bytes are more than the port's MTU of {limit}"
+                    "a datagram is one packet, and {length} bytes are more than the port's MTU of \
+                     {limit}"
                 ),
                 "split the message, or use a connection",
             ),
@@ -219,7 +222,8 @@ impl Adapters {
             }
             Cause::Path { port } => words(
                 format!(
-                    "it came in by port {port}, on neither the path of {receiver} (port {}) nor its alternate",
+                    "it came in by port {port}, on neither the path of {receiver} (port {}) nor \
+                     its alternate",
                     theirs.port
                 ),
                 "load alternate paths that mirror each other",
@@ -229,7 +233,8 @@ impl Adapters {
                     "{sender} has the P_Key {:#06x}, and {receiver} has {:#06x}",
                     sent.0, own.0
                 ),
-                "choose each end's pkey_index so that both are in one partition, and at least one is a full member",
+                "choose each end's pkey_index so that both are in one partition, and at least one \
+                 is a full member",
             ),
             Cause::Qkey { sent, own } => words(
                 format!("it has the Q_Key {sent:#x}, and {receiver} has {own:#x}"),
@@ -268,12 +273,14 @@ impl Adapters {
             }) {
                 Some(ours) => words(
                     format!(
-                        "{receiver} has no receive posted; its min_rnr_timer is {} ({:?}), and the sender's rnr_retry {}",
+                        "{receiver} has no receive posted; its min_rnr_timer is {} ({:?}), and \
+                         the sender's rnr_retry {}",
                         theirs.min_rnr_timer,
                         RnrDelay::new(theirs.min_rnr_timer).duration(),
                         ours.rnr_retry
                     ),
-                    "post receives before the peer sends; with rnr_retry 7 the sender tries for ever",
+                    "post receives before the peer sends; with rnr_retry 7 the sender tries for \
+                     ever",
                 ),
                 None => words(
                     format!("{receiver} has no receive posted"),
@@ -324,7 +331,8 @@ impl Adapters {
             ),
             Cause::Misaligned { address } => words(
                 format!(
-                    "an atomic operation is on an aligned word, and {address:#x} is {} past a multiple of 8",
+                    "an atomic operation is on an aligned word, and {address:#x} is {} past a \
+                     multiple of 8",
                     address % 8
                 ),
                 "align the word",
@@ -341,7 +349,8 @@ impl Adapters {
                 let (message, fix) = match is_datagram {
                     true => (
                         format!(
-                            "the datagram needs {needed}, with the 40 that are kept for a global route header"
+                            "the datagram needs {needed}, with the 40 that are kept for a global \
+                             route header"
                         ),
                         "make each receive 40 bytes larger than the message",
                     ),
@@ -352,7 +361,8 @@ impl Adapters {
                 };
                 words(
                     format!(
-                        "the receive with wr_id {id} of {receiver} has room for {room} bytes, and {message}"
+                        "the receive with wr_id {id} of {receiver} has room for {room} bytes, and \
+                         {message}"
                     ),
                     fix,
                 )
@@ -417,7 +427,8 @@ impl Adapters {
             finding.packet.map(|(route, headers)| (route, headers.destination)).unwrap_or_default();
         let (lid, by_lid) = (
             route.destination.0,
-            "set ah_attr.dlid to the LID that ibv_query_port gives at the other end, and again after it changes",
+            "set ah_attr.dlid to the LID that ibv_query_port gives at the other end, and again \
+             after it changes",
         );
         match &finding.reason {
             Reason::Lost(Loss::Discarded(port, obstacle), fault) => {
@@ -452,7 +463,8 @@ impl Adapters {
                     self.subnet.name_of(*port),
                     self.subnet[*port].gid()
                 ),
-                "set ah_attr.grh.dgid to what ibv_query_gid gives at the other end, or clear is_global",
+                "set ah_attr.grh.dgid to what ibv_query_gid gives at the other end, or clear \
+                 is_global",
             ),
             Reason::NoQueuePair(port) => {
                 let absent =
