@@ -214,7 +214,9 @@ impl CompletionQueue {
     /// Takes at most `most` completions, adds them to `into`, and counts them.
     #[inline]
     pub fn poll_into(&self, most: usize, into: &mut Vec<Completion>) -> Result<usize> {
-        self.0.value.inner.poll(most, &mut |ended| into.push(self.claim(ended))).public()
+        // Unlike `push`, this makes room first, and so the completion is built in its place.
+        let mut append = |ended: &_| into.extend(std::iter::once_with(|| self.claim(ended)));
+        self.0.value.inner.poll(most, &mut append).public()
     }
 
     /// Asks for one notification. Waiting on the queue itself needs no such call.

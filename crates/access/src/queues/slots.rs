@@ -99,12 +99,14 @@ impl Slots {
         pending: Pending,
         post: impl FnOnce(u64) -> softib_provider::Result<()>,
     ) -> Result<(), PostError> {
+        // Taken apart, it stays in registers. A copy from the stack would wait for its own stores.
+        let Pending { id, queue, buffer, _region } = pending;
         if self.ring[self.next].is_busy.load(Acquire) {
             self.seek();
         }
         let slot = &self.ring[self.next];
         // SAFETY: the slot is free, and so ours. What it holds has been emptied, and needs no drop.
-        unsafe { slot.pending.get().write(pending) };
+        unsafe { slot.pending.get().write(Pending { id, queue, buffer, _region }) };
         slot.is_busy.store(true, Release);
         let id = std::ptr::from_ref(slot).expose_provenance() as u64;
         match post(id) {
