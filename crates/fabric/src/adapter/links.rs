@@ -267,6 +267,17 @@ impl Adapters {
         self.completion_queue_mut(completions).release_lane(link.lane);
     }
 
+    /// Whether the queue pair has a link, or as a connection would be given one.
+    pub(super) fn has_direct_course(&self, sender: Handle) -> bool {
+        let queue_pair = &self.queue_pairs[&sender];
+        let attributes = queue_pair.transport.attributes();
+        !queue_pair.path.links.is_empty()
+            || (queue_pair.transport.service() != Service::Ud
+                && self
+                    .clear_course(sender, (attributes.address, attributes.destination))
+                    .is_some())
+    }
+
     /// The engine's work on a connection may have left its ends out of step. It cannot do that to
     /// datagrams.
     pub(super) fn close_outdated_link(&mut self, sender: Handle) {

@@ -139,10 +139,11 @@ impl Adapters {
             return;
         }
         self.close_outdated_link(handle);
+        let is_posters_turn = waiting && self.has_direct_course(handle);
         let queue_pair = self.queue_pair_mut(handle);
         let (sends, path) = (&queue_pair.sends, &mut queue_pair.path);
         (path.granted, path.taken_when_granted) = (true, sends.taken());
-        if waiting {
+        if is_posters_turn {
             // A poster that refills its queue has asked during this turn, and would lose the path at once.
             // The watch takes care of what it leaves undone.
             sends.dismiss(Need::Run);
