@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use rustix::mm::{Advice, UserfaultfdFlags};
 use rustix::process::PidfdFlags;
-use softib_device::ordering::can_interrupt;
 use softib_device::shared::Arena;
 
 use crate::fabrics::Place;
@@ -150,14 +149,6 @@ pub fn examine(out: &mut impl Write) -> Result<bool> {
             Some(
                 "What a program registers while it has several threads is not adopted, and goes \
                  at the speed of the kernel's copies.",
-            ),
-        ),
-        (
-            "membarrier",
-            (!can_interrupt()).then(|| "it is refused".into()),
-            Some(
-                "Each request takes three locked instructions more, which lowers the rate of \
-                 small ones.",
             ),
         ),
         (

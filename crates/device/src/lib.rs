@@ -13,9 +13,9 @@ pub mod explain;
 pub mod folder;
 pub mod limits;
 pub mod memory;
-pub mod ordering;
 pub mod protocol;
 pub mod shared;
+pub mod threads;
 
 pub use error::{ERRNO_NAMES, Errno, Error, Result, errno_name};
 // The shared queues take their atomics from here, so that `softib-models` can give them others.

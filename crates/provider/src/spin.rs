@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::thread::{Timespec, nanosleep, sched_yield};
-use softib_device::ordering::is_alone;
+use softib_device::threads::is_alone;
 
 /// Taking it costs one locked instruction, or none in a process with one thread, and giving it
 /// back is a plain store. So nobody is woken: a waiter spins, then yields, and then naps.

@@ -290,3 +290,63 @@ BUFFER_CASE(parent_is_unharmed_however_a_child_ends) {
     close_end(a);
     close_end(b);
 }
+
+enum { FLAG_ROUNDS = 20000, FLAG_SPACING = 128 };
+
+struct flags {
+    struct address holder;
+    /* What each process read of the other's flag, just after it had raised its own to the index. */
+    uint32_t seen[2][FLAG_ROUNDS + 1];
+    atomic_int started;
+};
+
+/* Left alone, two new processes tend to take turns on one core. With only one, this does nothing. */
+static void move_to_core(int index) {
+    cpu_set_t cores;
+    OK(sched_getaffinity(0, sizeof cores, &cores));
+    for (int core = 0; core < CPU_SETSIZE && CPU_COUNT(&cores) > 1; core++)
+        if (CPU_ISSET(core, &cores) && index-- != 0)
+            CPU_CLR(core, &cores);
+    OK(sched_setaffinity(0, sizeof cores, &cores));
+}
+
+static void raise_own_flag_and_read_the_other(int link, void *shared) {
+    struct flags *flags = shared;
+    struct end *a = open_end(FIRST, OPTIONS());
+    connect_over(link, a);
+    int own = flags->started++;
+    move_to_core(own);
+    while (flags->started < 2)
+        sched_yield();
+    uint8_t *words = (uint8_t *)flags->holder.buffer;
+    uint32_t *word = (uint32_t *)a->buffer, rkey = flags->holder.rkey;
+    for (uint32_t round = 1; round <= FLAG_ROUNDS; round++) {
+        struct work raise = work_at(a, 0, IBV_WR_RDMA_WRITE, 4, words + own * FLAG_SPACING, rkey);
+        struct work look = work_at(a, 1, IBV_WR_RDMA_READ, 4, words + !own * FLAG_SPACING, rkey);
+        raise.wr.send_flags = IBV_SEND_INLINE;
+        *word = round;
+        POST(a, raise);
+        COMPLETE(a, look);
+        flags->seen[own][round] = *word;
+    }
+}
+
+/* Locks that are made of writes and reads rest on this. */
+CASE(of_two_processes_that_write_and_then_read_one_sees_the_others_write) {
+    struct flags *flags =
+        mmap(NULL, sizeof *flags, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(flags != MAP_FAILED);
+    struct child children[] = {spawn(raise_own_flag_and_read_the_other, flags),
+                               spawn(raise_own_flag_and_read_the_other, flags)};
+    struct end *holder = open_end(LAST, OPTIONS());
+    flags->holder = holder->self;
+    for (int i = 0; i < 2; i++)
+        connect_over(children[i].link, open_end(LAST, OPTIONS(.pd = holder->pd)));
+    join(children[0]);
+    join(children[1]);
+    for (uint32_t round = 1; round <= FLAG_ROUNDS; round++) {
+        uint32_t missed = flags->seen[0][round] + 1;
+        if (missed <= FLAG_ROUNDS)
+            CHECK_GE(flags->seen[1][missed], round);
+    }
+}

@@ -13,7 +13,7 @@ use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 use super::Window;
 use super::window::Block;
 use crate::atomic::{AtomicU32, AtomicU64, fence};
-use crate::ordering::is_alone;
+use crate::threads::is_alone;
 use crate::{Errno, Error, Result};
 
 const ARMED_FOR_ANY: u32 = 1;
@@ -298,6 +298,8 @@ impl Lane {
             return true;
         }
         self.mark_crowded();
+        // Of two producers that want the last entry, at least one must count the other's reservation.
+        fence(SeqCst);
         let total = self.queue.occupancy(|producer| &producer.reserved);
         ahead(end, head) <= self.entries && total <= self.queue.block.capacity.load(Relaxed).into()
     }

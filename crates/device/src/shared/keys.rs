@@ -12,7 +12,6 @@ use super::Window;
 use super::window::{Block, sealed_file};
 use crate::atomic::{AtomicU32, AtomicU64, fence};
 use crate::memory::Extent;
-use crate::ordering::{can_interrupt, fence_everyone};
 use crate::protocol::{Handle, Verb};
 use crate::{Error, Result};
 
@@ -79,8 +78,6 @@ shared! {
         slots: AtomicU32,
         /// A bit for each verb whose calls some fault is counting.
         counted: AtomicU64,
-        /// Whether programs may use light fences.
-        interrupts: AtomicU32,
     }
 
     struct Slot {
@@ -131,9 +128,7 @@ impl KeyTable {
     const LEN: u64 = Self::SLOTS as u64 * size_of::<Slot>() as u64;
 
     pub fn create() -> Result<Self> {
-        let table = Self::map(sealed_file("softib-keys", Self::LEN)?, true)?;
-        table.header.interrupts.store(can_interrupt().into(), Release);
-        Ok(table)
+        Self::map(sealed_file("softib-keys", Self::LEN)?, true)
     }
 
     pub fn open(file: OwnedFd) -> Result<Self> {
@@ -206,7 +201,6 @@ impl KeyTable {
         assert!(self.writable);
         if let Ok(slot) = self.slot(key) {
             slot.stamp.store(0, SeqCst);
-            fence_everyone();
         }
     }
 
@@ -236,10 +230,6 @@ impl KeyTable {
     #[inline(always)]
     pub fn is_counted(&self, verb: Verb) -> bool {
         self.header.counted.load(Relaxed) & verb.bit() != 0
-    }
-
-    pub fn daemon_interrupts(&self) -> bool {
-        self.header.interrupts.load(Acquire) != 0
     }
 
     #[inline]

@@ -7,7 +7,6 @@ use super::Window;
 use super::window::Block;
 use crate::Result;
 use crate::atomic::AtomicU64;
-use crate::ordering::Fence;
 
 const HAZARDS: usize = 32;
 const BELL_WORDS: usize = ProcessBlock::BELLS as usize / 64;
@@ -20,7 +19,6 @@ shared! {
 
     struct Header {
         hazards: [HazardSlot; HAZARDS],
-        lone_hazard: HazardSlot,
         /// The daemon has stopped serving the process, which is to act as if the daemon had died.
         evicted: AtomicU64,
         /// How often the process has heard from a peer, if it gets explanations.
@@ -94,15 +92,6 @@ impl ProcessBlock {
             .unwrap_or_else(|| self.wait_for_hazard(hint as usize, keys))
     }
 
-    /// The same for a process's only thread, which holds one hazard at a time.
-    #[inline(always)]
-    pub fn lone_hazard(&self, keys: [u32; 2], fence: Fence) -> Hazard<'_> {
-        let slot = &self.0.lone_hazard.keys;
-        slot.store(pack(keys), Release);
-        fence.apply();
-        Hazard(slot)
-    }
-
     #[inline(always)]
     fn try_hazard(&self, index: usize, keys: u64) -> Option<Hazard<'_>> {
         let slot = &self.0.hazards[index % HAZARDS].keys;
@@ -122,8 +111,7 @@ impl ProcessBlock {
     }
 
     pub fn is_using(&self, key: u32) -> bool {
-        let slots = self.0.hazards.iter().chain([&self.0.lone_hazard]);
-        let mut slots = slots.map(|slot| slot.keys.load(SeqCst));
+        let mut slots = self.0.hazards.iter().map(|slot| slot.keys.load(SeqCst));
         slots.any(|keys| keys as u32 == key || (keys >> 32) as u32 == key)
     }
 }

@@ -10,7 +10,6 @@ use super::window::Block;
 use super::{SegmentList, Window};
 use crate::Result;
 use crate::atomic::{AtomicU32, AtomicU64, fence};
-use crate::ordering::{Fence, fence_everyone};
 use crate::protocol::{Handle, QueueSize};
 
 shared! {
@@ -116,8 +115,7 @@ impl SendQueue {
     /// Whatever was posted by someone who saw the earlier state is visible after this.
     pub fn set_state(&self, state: State) {
         self.block.state.store(state as u32, SeqCst);
-        // Only that state affects receives, whose posters may have light fences.
-        if state == State::Error { fence_everyone() } else { fence(SeqCst) }
+        fence(SeqCst);
     }
 
     fn entry_at(&self, ticket: u32) -> usize {
@@ -216,12 +214,8 @@ impl SendQueue {
     }
 
     /// The daemon ends the grant. Either it sees the poster inside, or the poster sees this.
-    /// One that has no link cannot enter, and is not interrupted.
-    pub fn take_over(&self, has_links: bool) -> Takeover {
+    pub fn take_over(&self) -> Takeover {
         self.block.path.store(ENGINE, SeqCst);
-        if has_links {
-            fence_everyone();
-        }
         match self.block.link.load(SeqCst) {
             0 => Takeover::Done,
             link => Takeover::Busy(Handle(link)),
@@ -243,30 +237,20 @@ impl SendQueue {
     /// The poster takes the path for one request, if the grant stands. Either way it must
     /// [leave](Self::leave). Its threads take turns by a lock of their own.
     #[inline(always)]
-    pub fn enter(&self, generation: u32, link: Handle, fence: Fence) -> bool {
-        self.show(link, generation, fence)
+    pub fn enter(&self, generation: u32, link: Handle) -> bool {
+        self.show(link, generation)
     }
 
     /// Returns false if the daemon may be waiting for this, in which case it must be rung.
     #[inline(always)]
-    pub fn leave(&self, generation: u32, fence: Fence) -> bool {
-        let stands = self.show(Handle::NONE, generation, fence);
-        if !stands {
-            // The daemon interrupts nobody between dismissing a need and looking here again.
-            Fence::Full.apply();
-        }
-        stands
+    pub fn leave(&self, generation: u32) -> bool {
+        self.show(Handle::NONE, generation)
     }
 
+    /// Its barrier also keeps a read from passing the write that was posted before it.
     #[inline(always)]
-    fn show(&self, link: Handle, generation: u32, fence: Fence) -> bool {
-        match fence {
-            Fence::Light => {
-                self.block.link.store(link.0, Release);
-                fence.apply();
-            }
-            Fence::Full => self.block.link.store(link.0, SeqCst),
-        }
+    fn show(&self, link: Handle, generation: u32) -> bool {
+        self.block.link.store(link.0, SeqCst);
         self.block.path.load(SeqCst) == granted(generation)
     }
 
@@ -295,18 +279,14 @@ mod tests {
     #[test]
     fn the_daemon_waits_for_a_poster_and_then_locks_it_out() {
         let queue = queue();
-        for fence in [Fence::Light, Fence::Full] {
-            let visit = |generation| {
-                [queue.enter(generation, Handle(9), fence), queue.leave(generation, fence)]
-            };
-            assert_eq!(visit(0), [false; 2]);
-            queue.grant(5);
-            assert_eq!([visit(4), visit(5)], [[false; 2], [true; 2]]);
-            assert!(queue.enter(5, Handle(9), fence));
-            assert_eq!(queue.take_over(true), Takeover::Busy(Handle(9)));
-            assert!(!queue.leave(5, fence) && visit(5) == [false; 2]);
-            assert_eq!(queue.take_over(true), Takeover::Done);
-        }
+        let visit = |generation| [queue.enter(generation, Handle(9)), queue.leave(generation)];
+        assert_eq!(visit(0), [false; 2]);
+        queue.grant(5);
+        assert_eq!([visit(4), visit(5)], [[false; 2], [true; 2]]);
+        assert!(queue.enter(5, Handle(9)));
+        assert_eq!(queue.take_over(), Takeover::Busy(Handle(9)));
+        assert!(!queue.leave(5) && visit(5) == [false; 2]);
+        assert_eq!(queue.take_over(), Takeover::Done);
     }
 
     #[test]

@@ -105,7 +105,7 @@ impl Adapters {
             return Ok(());
         }
         path.watch = None;
-        if let Takeover::Busy(link) = sends.take_over(!path.links.is_empty()) {
+        if let Takeover::Busy(link) = sends.take_over() {
             path.revoking = true;
             return Err(link);
         }

@@ -5,7 +5,6 @@ use std::rc::Rc;
 
 use softib_device::protocol::{Handle, QueueSize};
 use softib_models::check;
-use softib_models::ordering::Fence;
 use softib_models::shared::{Arena, Body, Need, Posted, ProcessBlock, SendQueue, Takeover};
 use softib_transport::{SendWork, State};
 
@@ -47,12 +46,12 @@ impl QueuePair {
     /// `None` if the path is closed.
     fn attempt(&self, ticket: u32, advance: fn(&SendQueue, u32)) -> Option<()> {
         let generation = self.sends.open_generation()?;
-        let entered = self.sends.enter(generation, LINK, Fence::Light);
+        let entered = self.sends.enter(generation, LINK);
         if entered && self.sends.taken() == ticket {
             self.carry_out(ticket);
             advance(&self.sends, ticket);
         }
-        let rings = !self.sends.leave(generation, Fence::Light) && self.sends.ask(Need::Run);
+        let rings = !self.sends.leave(generation) && self.sends.ask(Need::Run);
         self.rang.set(self.rang.get() | rings);
         entered.then_some(())
     }
@@ -73,7 +72,7 @@ impl QueuePair {
     /// One turn of the daemon. Returns whether it got the path, which it then gives back.
     fn run_engine(&self) -> bool {
         self.sends.dismiss(Need::Run);
-        if let Takeover::Busy(link) = self.sends.take_over(true) {
+        if let Takeover::Busy(link) = self.sends.take_over() {
             assert_eq!(link, LINK);
             return false;
         }
@@ -107,9 +106,7 @@ fn each_request_is_carried_out_once_and_in_order_whoever_has_the_path() {
 fn a_request_is_seen_by_the_turn_under_way_or_rings_for_another() {
     check(None, || {
         let queue_pair = QueuePair::granted();
-        assert!(
-            queue_pair.sends.ask(Need::Run) && queue_pair.sends.take_over(true) == Takeover::Done
-        );
+        assert!(queue_pair.sends.ask(Need::Run) && queue_pair.sends.take_over() == Takeover::Done);
         let poster = spawn(&queue_pair, |queue_pair| queue_pair.post(0));
         queue_pair.run_engine();
         assert!(poster.join().unwrap() || queue_pair.carried_out.get() == 1);

@@ -3,8 +3,7 @@
 use std::rc::Rc;
 
 use softib_models::check;
-use softib_models::ordering::Fence;
-use softib_models::shared::{Arena, Hazard, KeyTable, ProcessBlock, Region};
+use softib_models::shared::{Arena, KeyTable, ProcessBlock, Region};
 
 use crate::{Watched, spawn};
 
@@ -27,28 +26,25 @@ fn registered() -> Rc<Registered> {
     Rc::new(Registered { table, poster, memory: Watched::new("registered") })
 }
 
-fn withdraw_under(name: impl Fn(&ProcessBlock) -> Hazard<'_> + 'static) {
-    let all = registered();
-    let (_, remembered) = all.table.find(KEY).unwrap();
-    let poster = spawn(&all, move |all| {
-        let _hazard = name(&all.poster);
-        // SAFETY: the table is in `all`.
-        if unsafe { remembered.is_current_for(KEY) } || all.table.find(KEY).is_some() {
-            assert_eq!(all.memory.replace("written"), "registered");
-        }
-    });
-    all.table.withdraw(KEY);
-    if !all.poster.is_using(KEY) {
-        all.memory.set("freed");
-    }
-    poster.join().unwrap();
-    assert!(!all.poster.is_using(KEY));
-}
-
 #[test]
 fn nothing_touches_a_region_once_no_hazard_names_its_withdrawn_key() {
-    check(None, || withdraw_under(|block| block.hazard(0, [0, KEY])));
-    check(None, || withdraw_under(|block| block.lone_hazard([0, KEY], Fence::Light)));
+    check(None, || {
+        let all = registered();
+        let (_, remembered) = all.table.find(KEY).unwrap();
+        let poster = spawn(&all, move |all| {
+            let _hazard = all.poster.hazard(0, [0, KEY]);
+            // SAFETY: the table is in `all`.
+            if unsafe { remembered.is_current_for(KEY) } || all.table.find(KEY).is_some() {
+                assert_eq!(all.memory.replace("written"), "registered");
+            }
+        });
+        all.table.withdraw(KEY);
+        if !all.poster.is_using(KEY) {
+            all.memory.set("freed");
+        }
+        poster.join().unwrap();
+        assert!(!all.poster.is_using(KEY));
+    });
 }
 
 #[test]

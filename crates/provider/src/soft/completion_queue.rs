@@ -296,7 +296,7 @@ fn scatter(queues: &WorkQueues, reach: &Reach, polled: &Polled) -> Option<()> {
     let first = receives.first_segment(polled.entry.ticket);
     if u32::from(carried.offset) + u32::from(carried.length) <= first.length {
         let piece = first.part(carried.offset.into(), carried.length.into());
-        let _hazard = session.hazard(queues.bell, [piece.key, 0]);
+        let _hazard = session.block.hazard(queues.bell, [piece.key, 0]);
         if let Some(to) =
             reach.find(|| session.as_owner(), receives.domain, piece, Access::LOCAL_WRITE)
         {
@@ -316,7 +316,7 @@ fn scatter_in_pieces(queues: &WorkQueues, Polled { entry, payload, .. }: &Polled
     let mut rest = payload.get(..entry.carried.length.into())?;
     for piece in pieces(&segments, entry.carried.offset.into(), rest.len() as u32) {
         let bytes = rest.split_off(..piece.length as usize)?;
-        let _hazard = session.hazard(queues.bell, [piece.key, 0]);
+        let _hazard = session.block.hazard(queues.bell, [piece.key, 0]);
         session.visit_own(receives.domain, piece, Access::LOCAL_WRITE, |offset, to, len| {
             // SAFETY: the target lies in a region that the program registered as writable, and
             // the hazard keeps it registered. The visits add up to the length of `bytes`.

@@ -1,7 +1,7 @@
 //! Posting: a request is carried out on the spot if it can be, and otherwise left in the ring.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 use std::sync::{Arc, Mutex, Weak};
 
 use arrayvec::ArrayVec;
@@ -303,8 +303,7 @@ impl WorkQueues {
         ticket: u32,
         carry_out: impl FnOnce() -> Result<(), Halt>,
     ) -> Result<(), Halt> {
-        let fence = self.session.fence;
-        let outcome = if !self.sends.enter(generation, link.opened.link, fence) {
+        let outcome = if !self.sends.enter(generation, link.opened.link) {
             Err(Halt::Closed)
         } else if self.sends.taken() == ticket {
             carry_out()
@@ -313,7 +312,7 @@ impl WorkQueues {
         };
         if outcome == Err(Halt::Abandoned) {
             self.sends.surrender();
-        } else if !self.sends.leave(generation, fence) {
+        } else if !self.sends.leave(generation) {
             self.ask(Need::Run);
         }
         outcome
@@ -354,7 +353,7 @@ impl WorkQueues {
             audit.posted_receive(self);
         }
         // Either the daemon's flush sees the receive, or this sees the state.
-        self.session.fence.apply();
+        fence(SeqCst);
         if self.sends.state() == State::Error {
             self.session.ring(self.bell);
         }

@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock};
 
 use softib_device::limits;
-use softib_device::ordering::is_alone;
 use softib_device::protocol::{
     CreateSharedReceiveQueue, Handle, PrepareReceives, SwitchReceives, Verb,
 };
 use softib_device::shared::{ReceiveQueue, SegmentList};
+use softib_device::threads::is_alone;
 use softib_transport::Segment;
 use softib_wire::Qpn;
 

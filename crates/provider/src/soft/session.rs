@@ -9,11 +9,10 @@ use rustix::event::epoll;
 use rustix::fs::{Mode, OFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use softib_device::memory::{self, Probe, ProcessMemory, Run};
-use softib_device::ordering::{Fence, is_alone};
 use softib_device::protocol::{
     Attach, Attached, Command, CountCall, Explain, Handle, Message, Verb,
 };
-use softib_device::shared::{Allocator, Arena, Counter, Hazard, KeyTable, ProcessBlock, Window};
+use softib_device::shared::{Allocator, Arena, Counter, KeyTable, ProcessBlock, Window};
 use softib_transport::{Access, Segment};
 use softib_wire::Guid;
 
@@ -34,7 +33,6 @@ pub(super) struct Session {
     pub process: Handle,
     pub incarnation: Incarnation,
     pub keys: KeyTable,
-    pub fence: Fence,
     pub arena: Arena,
     pub block: ProcessBlock,
     pub pages: Arc<Allocator>,
@@ -83,7 +81,6 @@ impl Session {
             connection,
             process,
             incarnation: Incarnation::current(),
-            fence: Fence::choose(keys.daemon_interrupts()),
             keys,
             block: ProcessBlock::open(&arena.queues, block)?,
             pages: Allocator::new(arena.data.clone()),
@@ -149,16 +146,6 @@ impl Session {
     #[inline(always)]
     pub fn lock_lane(&self, queue: Handle) -> SpinGuard<'_, ()> {
         self.lane_locks[queue.0 as usize % self.lane_locks.len()].0.lock()
-    }
-
-    /// Holds up the deregistration of two keys. `hint` spreads threads over the slots.
-    #[inline(always)]
-    pub fn hazard(&self, hint: u32, keys: [u32; 2]) -> Hazard<'_> {
-        // A forked child shares the slots with its parent.
-        match is_alone() && self.incarnation.is_current() {
-            true => self.block.lone_hazard(keys, self.fence),
-            false => self.block.hazard(hint, keys),
-        }
     }
 
     /// A descriptor that is readable when `counter` is above zero, or the daemon has ended.

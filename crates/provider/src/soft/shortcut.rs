@@ -122,7 +122,8 @@ impl WorkQueues {
     ) -> Result<(), Halt> {
         let (session, theirs, reads) =
             (&*self.session, work.remote(own.length), opcode.operation() == Operation::Read);
-        let _hazard = session.hazard(self.bell, [if INLINE { 0 } else { own.key }, theirs.key]);
+        let _hazard =
+            session.block.hazard(self.bell, [if INLINE { 0 } else { own.key }, theirs.key]);
         let far = link
             .named
             .find(
@@ -159,7 +160,8 @@ impl WorkQueues {
         let offer = link.receives.offer().ok_or(Halt::NoReceive)?;
         let theirs = link.receives.first_segment(offer.slot);
         require(length <= theirs.length)?;
-        let hazard = session.hazard(self.bell, [if INLINE { 0 } else { own.key }, theirs.key]);
+        let hazard =
+            session.block.hazard(self.bell, [if INLINE { 0 } else { own.key }, theirs.key]);
         let from = self.reach::<INLINE>(link, own, Access::empty())?;
         let to = link
             .offered

@@ -146,7 +146,7 @@ impl<'a> Request<'a> {
             Body::Inline(_) => 0,
             Body::Segments(_) => return None,
         };
-        let _hazard = self.queues.session.hazard(self.queues.bell, [own_key, theirs.key]);
+        let _hazard = self.queues.session.block.hazard(self.queues.bell, [own_key, theirs.key]);
         let far = self.reach_theirs(target, theirs)?;
         let near = match self.body {
             Body::Segments(segments) => self.reach_own(segments[0])?,
@@ -176,7 +176,7 @@ impl<'a> Request<'a> {
         let Body::Segments(&[own @ Segment { length: Atomic::LEN, .. }]) = self.body else {
             return None;
         };
-        let _hazard = session.hazard(self.queues.bell, [own.key, word.key]);
+        let _hazard = session.block.hazard(self.queues.bell, [own.key, word.key]);
         let (region, address) = self.peer().locate(opened.domain, word, Access::REMOTE_ATOMIC)?;
         session.visit_own(self.queues.domain, own, Access::LOCAL_WRITE, |_, to, len| {
             if len != Atomic::LEN as usize || !word.address.is_multiple_of(Atomic::LEN.into()) {
@@ -202,7 +202,7 @@ impl<'a> Request<'a> {
         let mut offset = target.offset;
         for mut own in pieces(segments, 0, self.length) {
             for theirs in pieces(target.segments, offset, own.length) {
-                let _hazard = session.hazard(self.queues.bell, [own.key, theirs.key]);
+                let _hazard = session.block.hazard(self.queues.bell, [own.key, theirs.key]);
                 let (region, start) = self.peer().locate(target.domain, theirs, target.needs)?;
                 let part = own.part(0, theirs.length);
                 session.visit_own(
@@ -233,7 +233,7 @@ impl<'a> Request<'a> {
     pub fn store(&self, mut bytes: &[u8], target: Target<'_>) -> Option<()> {
         let (session, link) = (&self.queues.session, self.link);
         for piece in pieces(target.segments, target.offset, bytes.len() as u32) {
-            let _hazard = session.hazard(self.queues.bell, [piece.key, 0]);
+            let _hazard = session.block.hazard(self.queues.bell, [piece.key, 0]);
             let (region, address) = self.peer().locate(target.domain, piece, target.needs)?;
             link.peer
                 .memory
@@ -257,7 +257,7 @@ impl<'a> Request<'a> {
 
     #[inline(always)]
     fn gather_at_once(&self, only: Segment, into: &mut [u8]) -> Option<()> {
-        let _hazard = self.queues.session.hazard(self.queues.bell, [only.key, 0]);
+        let _hazard = self.queues.session.block.hazard(self.queues.bell, [only.key, 0]);
         let from = self.reach_own(only.part(0, into.len() as u32))?;
         // SAFETY: that many bytes lie in a region that the hazard keeps registered.
         unsafe { copy_in_order(from, into.as_mut_ptr(), into.len()) };
@@ -270,7 +270,7 @@ impl<'a> Request<'a> {
 
         for piece in pieces(segments, 0, self.length) {
             let part = rest.split_off_mut(..piece.length as usize)?;
-            let _hazard = session.hazard(self.queues.bell, [piece.key, 0]);
+            let _hazard = session.block.hazard(self.queues.bell, [piece.key, 0]);
             session.visit_own(
                 self.queues.domain,
                 piece,

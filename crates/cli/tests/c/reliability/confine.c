@@ -1,7 +1,7 @@
 /*
  * `confine PROGRAM...` runs a program as a strict container would. It and its children may not
- * trace, reach another process's memory or descriptors, use userfaultfd or membarrier, or make a
- * user namespace. It needs no other file.
+ * trace, reach another process's memory or descriptors, use userfaultfd, or make a user namespace.
+ * It needs no other file.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -29,7 +29,6 @@ static struct sock_filter rules[] = {
     DENY(SYS_process_vm_writev, EPERM),
     DENY(SYS_pidfd_getfd, EPERM),
     DENY(SYS_userfaultfd, EPERM),
-    DENY(SYS_membarrier, EPERM),
     DENY(SYS_setns, EPERM),
     /* A filter cannot see its flags. With this error, the C library uses `clone` instead. */
     DENY(SYS_clone3, ENOSYS),
