@@ -17,7 +17,7 @@ pub use controller::IoController;
 pub use mad::{Mad, MadPool};
 pub use queries::{Answer, PendingQuery, Query};
 pub use records::{
-    ControllerProfile, MemberRecord, NodeRecord, Notice, PathRecord, PortRecord, Record,
+    ControllerProfile, MemberRecord, NodeKind, NodeRecord, Notice, PathRecord, PortRecord, Record,
     ServiceEntry, ServiceRecord,
 };
 pub(crate) use registrations::Memberships;

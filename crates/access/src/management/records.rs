@@ -29,6 +29,40 @@ impl Decode for Vec<u8> {
 
 impl Record for Vec<u8> {}
 
+/// What a node is, or who has made a [`Notice`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[doc(alias = "ib_get_node_type_str", alias = "ib_get_producer_type_str")]
+pub enum NodeKind {
+    /// A channel adapter.
+    Adapter,
+    /// A switch.
+    Switch,
+    /// A router.
+    Router,
+    /// The manager of a class, such as the subnet manager. Only notices have this.
+    Manager,
+    /// Any other code. In a vendor's notice, it may be the vendor's OUI.
+    Other(u32),
+}
+
+impl NodeKind {
+    fn of(code: u32) -> Self {
+        let named = [Self::Adapter, Self::Switch, Self::Router, Self::Manager];
+        named.into_iter().find(|kind| kind.code() == code).unwrap_or(Self::Other(code))
+    }
+
+    fn code(self) -> u32 {
+        match self {
+            Self::Adapter => 1,
+            Self::Switch => 2,
+            Self::Router => 3,
+            Self::Manager => 4,
+            Self::Other(code) => code,
+        }
+    }
+}
+
 /// The value of a field.
 pub(super) trait Value {
     fn read(field: Field, bytes: &[u8]) -> Self
@@ -58,6 +92,7 @@ values! {
     u16: |field, bytes| field.get(bytes) as u16, |value| field.set(bytes, *value);
     u32: |field, bytes| field.get(bytes) as u32, |value| field.set(bytes, *value);
     u64: |field, bytes| field.get(bytes), |value| field.set(bytes, *value);
+    NodeKind: |field, bytes| NodeKind::of(field.get(bytes) as u32), |value| field.set(bytes, value.code());
     Ipv6Addr: |field, bytes| Gid::from_slice(field.bytes(bytes)).0.into(), |value| field.fill(bytes, &value.octets());
     Vec<u8>: |field, bytes| field.bytes(bytes).into(), |value| field.fill(bytes, value);
     String: |field, bytes| String::from_utf8_lossy(field.bytes(bytes).split(|&byte| byte == 0).next().unwrap_or_default()).into(), |value| field.fill(bytes, value.as_bytes());
@@ -147,9 +182,8 @@ records! {
     NodeRecord(node_record) {
         /// Of the port.
         lid: u16 = LID,
-        /// 1 is an adapter, 2 a switch and 3 a router.
-        #[doc(alias = "ib_get_node_type_str")]
-        kind: u8 = node_info::KIND.within(INFO),
+        /// What it is.
+        kind: NodeKind = node_info::KIND.within(INFO),
         /// How many it has.
         ports: u8 = node_info::PORTS.within(INFO),
         /// Of the node.
@@ -240,9 +274,8 @@ records! {
         is_generic: bool = GENERIC,
         /// 0 is fatal, 1 urgent, 2 security, 3 subnet management and 4 information.
         kind: u8 = KIND,
-        /// 1 is an adapter, 2 a switch, 3 a router and 4 a class manager.
-        #[doc(alias = "ib_get_producer_type_str")]
-        producer: u32 = PRODUCER,
+        /// Who has made it.
+        producer: NodeKind = PRODUCER,
         /// 64 and 65 are a port that has come or gone, 66 and 67 a group.
         trap: u16 = TRAP,
         /// Of whoever saw it.

@@ -29,7 +29,11 @@ fn nodes_ports_and_paths_are_as_the_ports_themselves_say() {
     let (own, info, guid) = (asker.info().unwrap(), port.info().unwrap(), port.device().guid());
 
     let nodes = asker.ask(&Query::node(guid)).unwrap();
-    assert_eq!(Vec::from_iter(nodes.iter().map(|node| (node.kind, node.port))), [(1, 1), (1, 2)]);
+    assert_eq!(
+        Vec::from_iter(nodes.iter().map(|node| (node.kind, node.port))),
+        [(NodeKind::Adapter, 1), (NodeKind::Adapter, 2)]
+    );
+    assert_eq!(asker.ask(&Query::node_at(6)).unwrap()[0].kind, NodeKind::Switch);
     assert_eq!(asker.ask(&Query::node_at(info.lid)).unwrap(), nodes[1..]);
     assert_eq!((nodes[1].port_guid, &nodes[1].description[..]), (info.guid, "far softib1"));
     let [record] = asker.ask(&Query::ports_at(info.lid)).unwrap().try_into().unwrap();
@@ -117,11 +121,12 @@ fn a_group_lasts_until_the_last_membership_of_its_ports_is_dropped() {
     refused(join(), ErrorKind::Refused, "lacks components");
     invalid(near.join(Ipv6Addr::LOCALHOST, &creating()), "::1 is not the GID of a group");
 
-    let [first, second] =
-        [(); 2].map(|()| far.join(group(1), &creating().service_level(3)).unwrap());
+    let classy = creating().service_level(3).traffic_class(7).flow_label(0xabcde);
+    let [first, second] = [(); 2].map(|()| far.join(group(1), &classy).unwrap());
     drop(first);
     let joined = join().unwrap();
     assert_eq!((joined.record().lid, joined.record().service_level), (second.record().lid, 3));
+    assert_eq!((joined.record().traffic_class, joined.record().flow_label), (7, 0xabcde));
     drop((joined, second));
     refused(join(), ErrorKind::Refused, "");
     assert!(far.join(Ipv6Addr::UNSPECIFIED, &creating()).unwrap().record().gid.is_multicast());
@@ -181,6 +186,8 @@ fn a_subscription_gets_the_notices_that_it_has_asked_for_until_it_is_dropped() {
     for (trap, subject) in [(GROUP_CREATED, group(2)), (PORT_GONE, gid)] {
         let notice = subscription.soon();
         assert_eq!((notice.trap, &notice.details[6..22]), (trap, &subject.octets()[..]));
+        let manager = near.info().unwrap().manager_lid;
+        assert_eq!((notice.producer, notice.issuer_lid), (NodeKind::Manager, manager));
     }
     let known =
         || near.ask(&Query::<Vec<u8>>::custom(0x12, SUBSCRIPTIONS, 0, 0, &[])).unwrap().len();

@@ -55,3 +55,12 @@ fn a_wrong_name_gets_the_valid_ones() {
     assert_eq!(error.kind(), io::ErrorKind::InvalidInput);
     assert!(error.to_string().contains("softib0"), "{error}");
 }
+
+#[test]
+fn all_faults_can_be_cleared_at_once() {
+    let fabric = fabric();
+    let ids = ["softib0", "softib1"].map(|port| fabric.faults().inject(Fault::loss(port, 1.0)));
+    fabric.faults().clear_all().unwrap();
+    assert_eq!(ids.map(|id| fabric.faults().hits(id.unwrap()).unwrap()), [None; 2]);
+    assert_eq!(send(&mut connected(&fabric), 8), Ok(()));
+}

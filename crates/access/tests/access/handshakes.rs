@@ -332,3 +332,14 @@ fn a_lookup_is_answered_or_redirected() {
         }
     }
 }
+
+#[test]
+fn a_request_beyond_the_backlog_waits_until_there_is_room() {
+    let fabric = fabric();
+    let address = service_at(&ports::<2>(&fabric)[1], SERVICE);
+    let listener = fabric.listen_with(address, &ListenOptions::default().backlog(1)).unwrap();
+    let _clients = [1, 2].map(|mark| Side::requesting(&fabric, address, &with_data(&[mark])));
+    let first = listener.soon();
+    assert!(listener.poll().unwrap().is_none());
+    assert_eq!([first.data()[0], listener.soon().data()[0]], [1, 2]);
+}

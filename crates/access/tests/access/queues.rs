@@ -255,3 +255,46 @@ fn threads_that_wait_on_one_queue_get_each_buffer_once() {
         assert_eq!(takers.map(|taker| taker.join().unwrap()).iter().sum::<u64>(), MESSAGES);
     });
 }
+
+#[test]
+fn every_part_of_a_path_reaches_the_adapter() {
+    let fabric = fabric();
+    let [mut near, far] = ends(&fabric, &QueuePairOptions::default());
+    let plain = near.queue_pair.destination_of(&far.queue_pair.endpoint().unwrap()).unwrap().path;
+    let path = plain.gid(Some(ports::<2>(&fabric)[1].info().unwrap().gids[0])).source_path_bits(1);
+    let path = path.service_level(2).rate(3).flow_label(4).hop_limit(5).traffic_class(6);
+    let change = Change::to(State::ReadyToReceive).path(path).mtu(4096).responder_depth(0);
+    near.queue_pair.modify(&change.peer(2).receive_psn(0).min_rnr_timer(1)).unwrap();
+    assert_eq!(near.queue_pair.attributes().unwrap().path, path);
+
+    let beyond = End::within(&far.domain, &QueuePairOptions::default().gid_index(Some(200)));
+    invalid(beyond.queue_pair.endpoint(), "200");
+}
+
+#[test]
+fn a_datagram_queue_pair_that_has_failed_a_send_still_receives_and_can_resume() {
+    let fabric = fabric();
+    let [mut near, mut far] = ends(&fabric, &for_datagrams());
+    let (out, back) = (near.vector_to(&far), far.vector_to(&near));
+    let too_long = near.run(Request::send(near.buffer(&pattern(4097))).to(&out));
+    assert_eq!((too_long.outcome.is_err(), near.state()), (true, State::SendQueueError));
+    near.receive(0, 64);
+    far.run(Request::send(b"still").to(&back)).outcome.unwrap();
+    assert_eq!(&near.completions.soon().into_buffer().unwrap()[..], b"still");
+    near.queue_pair.modify(&Change::to(State::ReadyToSend)).unwrap();
+    near.run(Request::send(b"again").to(&out)).outcome.unwrap();
+}
+
+#[test]
+fn a_port_counts_the_datagrams_of_another_partition() {
+    let fabric = two_rails();
+    let [from, _, to, _] = ports(&fabric);
+    let mut near = End::open(from.device(), &for_datagrams().pkey_index(1));
+    let mut far = End::open(to.device(), &for_datagrams());
+    far.receive(0, 64);
+    let vector = near.vector_to(&far);
+    near.run(Request::send(b"blue").to(&vector)).outcome.unwrap();
+    assert_eq!(to.info().unwrap().pkey_violations, 1);
+    to.update(&PortUpdate::default().reset_pkey_violations(true)).unwrap();
+    assert_eq!((to.info().unwrap().pkey_violations, far.completions.peek().unwrap()), (0, 0));
+}

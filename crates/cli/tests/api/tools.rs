@@ -54,3 +54,12 @@ fn saquery_lists_a_service_that_either_provider_has_registered() {
         }
     });
 }
+
+#[test]
+fn ibstat_shows_a_fault_that_is_injected_into_the_current_fabric() {
+    under_softib(|| {
+        let faults = softib_testing::Faults::of_current_fabric().unwrap();
+        faults.inject(softib_testing::Fault::link_down("softib1:1")).unwrap();
+        assert!(printed_by("ibstat", &["softib1"]).contains("State: Down"));
+    });
+}
