@@ -1,7 +1,7 @@
 //! What an operation and an object cost at full size, beside the same at a tenth of it.
 
-#[path = "../../tests/softib/reliability/programs.rs"]
-mod programs;
+#[path = "../../tests/softib/c_build.rs"]
+mod c_build;
 
 use std::collections::BTreeMap;
 use std::process::{Command, Stdio};
@@ -32,7 +32,7 @@ fn measure(program: &str, case: &str, count: u32) -> Result<BTreeMap<String, f64
     command.args(["run", "--private", "--", program, case]).stderr(Stdio::inherit());
     let output = command.env("SOFTIB", SOFTIB).env("COUNT", count.to_string()).output()?;
     ensure!(output.status.success(), "{command:?} failed");
-    Ok(programs::figures(&String::from_utf8(output.stdout)?))
+    Ok(c_build::figures(&String::from_utf8(output.stdout)?))
 }
 
 pub fn run() -> Result<()> {
@@ -44,9 +44,8 @@ pub fn run() -> Result<()> {
             let (row, mut round) = (format!("scale, {case} {large}, {name}"), 0);
             let unit = if name == "memory" { "bytes" } else { "µs" };
             compare(&row, unit, &format!("at {small}"), ROUNDS, || {
-                let program = compiled.get_or_insert_with(|| {
-                    programs::compile("reliability", "scale", folder.path())
-                });
+                let program = compiled
+                    .get_or_insert_with(|| c_build::compile("reliability", "scale", folder.path()));
                 if round == runs.len() {
                     runs.push((measure(program, case, large)?, measure(program, case, small)?));
                 }

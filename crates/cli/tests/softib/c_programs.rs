@@ -1,39 +1,16 @@
 //! Runs every case of the C programs in `tests/c`, in each mode.
 
 use std::fs;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use softib_fabric::status::Objects;
 
+use crate::c_build::{compile, name_of, sources};
 use crate::support::{MODES, Sandbox, eventually, stdout, text};
-
-fn sources() -> impl Iterator<Item = PathBuf> {
-    let folder = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/c")).unwrap();
-    folder
-        .map(|entry| entry.unwrap().path())
-        .filter(|path| path.extension().is_some_and(|extension| extension == "c"))
-}
-
-fn name_of(source: &Path) -> &str {
-    source.file_stem().unwrap().to_str().unwrap()
-}
-
-pub fn compile(sandbox: &Sandbox, name: &str) -> String {
-    let program = sandbox.path().join(name).into_os_string().into_string().unwrap();
-    let mut compiler = Command::new("cc");
-    compiler.args(["-std=gnu11", "-O1", "-Wall", "-Wextra", "-Werror", "-pthread", "-o", &program]);
-    compiler.args(
-        sources()
-            .filter(|source| name_of(source) == name || name_of(source).starts_with("support")),
-    );
-    stdout(compiler.arg("-libverbs"));
-    program
-}
 
 fn check(name: &str) {
     let sandbox = Sandbox::with_fabric();
-    let program = compile(&sandbox, name);
+    let program = compile("", name, sandbox.path());
     let (cases, mut failures) = (stdout(Command::new(&program).arg("--list")), String::new());
     assert!(!cases.is_empty());
     for (case, mode) in cases.lines().flat_map(|case| MODES.map(|mode| (case, mode))) {
@@ -68,7 +45,7 @@ macro_rules! programs {
 
         #[test]
         fn every_program_is_listed() {
-            for source in sources().filter(|source| !name_of(source).starts_with("support")) {
+            for source in sources("").1 {
                 assert!([$(stringify!($name)),*].contains(&name_of(&source)), "{source:?}");
             }
         }

@@ -1,6 +1,7 @@
 //! The executable, its daemon and its C libraries, used as users use them.
 
 mod both_paths;
+mod c_build;
 mod c_programs;
 mod clients;
 mod commands;

@@ -8,7 +8,7 @@
 
 CASE(mistake) {
     PAIR(a, b);
-    char *block = MUST(malloc(64 * MIB));
+    char *volatile block = MUST(malloc(64 * MIB));
     uintptr_t address = (uintptr_t)block + MIB;
     uint32_t lkey = MUST(ibv_reg_mr(a->pd, (void *)address, MIB, 0))->lkey;
     free(block);

@@ -1,21 +1,12 @@
 //! Runs the C programs in `tests/c/cm`.
 
 use std::fs;
-use std::path::PathBuf;
-use std::process::Command;
 
 use softib_fabric::status::Objects;
 
-use super::{PATHS, c_folder, run, two_rails};
+use super::{PATHS, run, two_rails};
+use crate::c_build::{compile, name_of, sources};
 use crate::support::{Sandbox, eventually, stdout, text};
-
-/// The C files of a folder: those of the harness, and the programs.
-fn sources(folder: &str) -> (Vec<PathBuf>, Vec<PathBuf>) {
-    let paths = fs::read_dir(c_folder().join(folder)).unwrap().map(|entry| entry.unwrap().path());
-    paths
-        .filter(|path| path.extension().is_some_and(|extension| extension == "c"))
-        .partition(|path| path.file_name().unwrap().to_str().unwrap().starts_with("support"))
-}
 
 /// A program, and the folder that it lasts as long as.
 struct Program(String, Sandbox);
@@ -23,12 +14,7 @@ struct Program(String, Sandbox);
 impl Program {
     fn compile(name: &str) -> Self {
         let folder = Sandbox::new();
-        let program = folder.path().join(name).into_os_string().into_string().unwrap();
-        let mut compiler = Command::new("cc");
-        compiler.args(["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-pthread", "-o", &program]);
-        compiler.arg(c_folder().join(format!("cm/{name}.c")));
-        stdout(compiler.args(sources("cm").0).args(sources("").0).args(["-lrdmacm", "-libverbs"]));
-        Self(program, folder)
+        Self(compile("cm", name, folder.path()), folder)
     }
 
     /// Runs `check` for each case, with the two paths side by side. It returns what went wrong.
@@ -104,8 +90,7 @@ macro_rules! programs {
         #[test]
         fn every_program_is_listed() {
             for source in sources("cm").1 {
-                let name = source.file_stem().unwrap().to_str().unwrap();
-                assert!([$(stringify!($name)),*].contains(&name), "{source:?}");
+                assert!([$(stringify!($name)),*].contains(&name_of(&source)), "{source:?}");
             }
         }
     };

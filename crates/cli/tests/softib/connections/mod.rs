@@ -5,16 +5,12 @@ mod files;
 mod programs;
 mod provider;
 
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use crate::c_build::c_folder;
 use crate::support::{Sandbox, stdout};
 
 const PATHS: [&str; 2] = ["auto", "packet"];
-
-fn c_folder() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/c")
-}
 
 /// Hosts `first` and `last`, with port 1 on one switch and port 2 on another.
 fn two_rails() -> Sandbox {

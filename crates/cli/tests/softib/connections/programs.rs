@@ -4,7 +4,8 @@ use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 use std::process::Command;
 
-use super::{PATHS, c_folder, run};
+use super::{PATHS, run};
+use crate::c_build::c_folder;
 use crate::support::{Running, Sandbox, eventually, is_listening, stdout, text};
 
 /// With these, UCX has no way but softib to another process.

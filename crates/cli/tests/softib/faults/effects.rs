@@ -1,12 +1,13 @@
 //! Runs `tests/c/faults`.
 
-use super::{Workshop, c_files};
+use super::Workshop;
+use crate::c_build::c_folder;
 use crate::support::{SOFTIB, stdout, text};
 
 #[test]
 fn each_kind_of_fault_has_its_effect() {
     let (workshop, mut failures) = (Workshop::new(), String::new());
-    let program = workshop.compile(&c_files("faults")[0]);
+    let program = workshop.compile(&c_folder().join("faults/effects.c"));
     for case in stdout(workshop.0.command(&program).arg("--list")).lines() {
         let output = workshop
             .0
@@ -23,7 +24,7 @@ fn each_kind_of_fault_has_its_effect() {
 
 #[test]
 fn the_cases_cover_every_kind_and_every_verb() {
-    let source = std::fs::read_to_string(&c_files("faults")[0]).unwrap();
+    let source = std::fs::read_to_string(c_folder().join("faults/effects.c")).unwrap();
     for (kind, _) in softib_faults::KINDS {
         assert!(
             [kind.to_string(), kind.replace('-', " ")]

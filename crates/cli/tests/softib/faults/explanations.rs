@@ -4,7 +4,8 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use super::{Workshop, c_files, softib};
+use super::{Workshop, softib};
+use crate::c_build::{c_folder, sources};
 use crate::support::{Running, Sandbox, eventually, start_pair, text};
 
 /// A `*` in the pattern stands for any text.
@@ -20,7 +21,7 @@ fn fits(pattern: &str, line: &str) -> bool {
 /// Each program starts with the lines that it is to be told, in order. Some go on to hang.
 #[test]
 fn each_mistake_in_the_gallery_is_explained() {
-    let (workshop, sources, mut failures) = (Workshop::new(), c_files("gallery"), String::new());
+    let (workshop, sources, mut failures) = (Workshop::new(), sources("gallery").1, String::new());
     assert!(sources.len() >= 25);
     for source in sources {
         let code = fs::read_to_string(&source).unwrap();
@@ -52,8 +53,7 @@ fn each_mistake_in_the_gallery_is_explained() {
 #[test]
 fn nothing_is_explained_unless_asked() {
     let workshop = Workshop::new();
-    let source =
-        c_files("gallery").into_iter().find(|path| path.ends_with("write_past_the_end.c")).unwrap();
+    let source = c_folder().join("gallery/write_past_the_end.c");
     let output =
         workshop.0.run(&["--private"], &[&workshop.compile(&source), "mistake"]).output().unwrap();
     assert_eq!((output.status.code(), text(&output.stderr)), (Some(0), String::new()));

@@ -6,51 +6,24 @@ mod explanations;
 mod programs;
 mod watching;
 
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::sync::LazyLock;
+use std::path::Path;
 
+use crate::c_build::{LIBRARIES, cc, name_of, sources};
 use crate::support::{Sandbox, stdout};
-
-fn c_files(folder: &str) -> Vec<PathBuf> {
-    let entries =
-        fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/c").join(folder)).unwrap();
-    entries
-        .map(|entry| entry.unwrap().path())
-        .filter(|path| path.extension().is_some_and(|extension| extension == "c"))
-        .collect()
-}
-
-fn cc() -> Command {
-    let mut compiler = Command::new("cc");
-    compiler.args(["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-pthread"]);
-    compiler
-}
 
 /// Compiles programs against one build of the harness.
 struct Workshop(Sandbox);
 
 impl Workshop {
     fn new() -> Self {
-        static HARNESS: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
-            let is_harness =
-                |path: &PathBuf| path.file_name().unwrap().to_str().unwrap().starts_with("support");
-            [c_files(""), c_files("cm")].concat().into_iter().filter(is_harness).collect()
-        });
         let sandbox = Sandbox::new();
-        stdout(cc().args(["-r", "-o"]).arg(sandbox.path().join("harness.o")).args(&*HARNESS));
+        cc([sources("").0, sources("cm").0].concat(), &["-r"], sandbox.path().join("harness.o"));
         Self(sandbox)
     }
 
     fn compile(&self, source: &Path) -> String {
-        let program = self.0.path().join(source.file_stem().unwrap());
-        stdout(
-            cc().arg("-o")
-                .args([&program, source, &self.0.path().join("harness.o")])
-                .args(["-lrdmacm", "-libverbs"]),
-        );
-        program.into_os_string().into_string().unwrap()
+        let folder = self.0.path();
+        cc([source.into(), folder.join("harness.o")], LIBRARIES, folder.join(name_of(source)))
     }
 }
 

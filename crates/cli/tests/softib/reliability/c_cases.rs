@@ -1,7 +1,7 @@
 //! Runs the C programs in `tests/c/reliability`, each case on a fabric of its own.
 
-use super::programs::compile;
 use super::{assert_nothing_is_left, run_case};
+use crate::c_build::compile;
 use crate::support::{MODES, Sandbox, stdout};
 
 fn check(name: &str, modes: &[&[&str]]) {
@@ -33,7 +33,7 @@ fn shortages() {
     check("shortages", &MODES[..1]);
 }
 
-/// `scripts/check-valgrind` runs all the rest.
+/// `scripts/check-valgrind` runs many more.
 #[test]
 fn memcheck_finds_nothing_in_a_sample_of_the_cases() {
     let sandbox = Sandbox::with_fabric();

@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use super::programs::compile;
 use super::run_case;
+use crate::c_build::{c_folder, cc, compile};
 use crate::support::{SOFTIB, Sandbox, start_pair, stdout, text};
 
 /// Large and small messages, atomics, events, and paging, which has a way of its own into memory.
@@ -24,9 +24,8 @@ struct Container {
 impl Container {
     fn with_fabric() -> Self {
         let sandbox = Sandbox::new();
-        let confine = sandbox.path().join("confine").into_os_string().into_string().unwrap();
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/c/reliability/confine.c");
-        stdout(Command::new("cc").args(["-Wall", "-Wextra", "-Werror", "-o", &confine, source]));
+        let source = c_folder().join("reliability/confine.c");
+        let confine = cc([source], &[], sandbox.path().join("confine"));
         stdout(sandbox.command(&confine).args([SOFTIB, "up"]));
         Self { sandbox, confine }
     }

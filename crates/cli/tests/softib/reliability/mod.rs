@@ -3,7 +3,6 @@
 mod c_cases;
 mod confinement;
 mod folders;
-mod programs;
 mod scale;
 mod storm;
 

@@ -2,8 +2,8 @@
 //!
 //! Their times are the benchmark's to judge.
 
-use super::programs::{compile, figures};
 use super::{assert_nothing_is_left, run_case};
+use crate::c_build::{compile, figures};
 use crate::support::Sandbox;
 
 fn figure(program: &str, case: &str, count: u32, name: &str) -> f64 {

@@ -2,8 +2,8 @@
 
 use std::{env, fs};
 
-use super::programs::compile;
 use super::{assert_nothing_is_left, run_case};
+use crate::c_build::compile;
 use crate::support::{SOFTIB, Sandbox, eventually, process_figure};
 
 const KILLS: &str = "SOFTIB_STORM_KILLS";

@@ -3,7 +3,6 @@
 use std::io::Read;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
 use softib_fabric::status::{Counters, Status};
@@ -117,14 +116,7 @@ impl Host {
 
     /// Builds a program of `tests/c/roce`, and returns its path.
     pub fn compile(&self, name: &str) -> String {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/c");
-        let program = self.sandbox.path().join(name).into_os_string().into_string().unwrap();
-        let line = format!(
-            "-std=gnu11 -Wall -Wextra -Werror -pthread roce/{name}.c support.c support_ends.c \
-             support_memory.c support_work.c -libverbs -lrdmacm -o {program}"
-        );
-        stdout(Command::new("cc").current_dir(folder).args(words(&line)));
-        program
+        crate::c_build::compile("roce", name, self.sandbox.path())
     }
 }
 
