@@ -86,10 +86,20 @@ pub fn contained<T>(body: impl FnOnce() -> Result<T>) -> Result<T, Errno> {
     }
 }
 
-/// The same for the body of the entry point `name`, whose refusal may have to be explained.
+/// What the entry point `name` returns to C. Its refusal may have to be explained.
+///
+/// The outcome is flattened inside the guard. A `Result` that passes through it is stored narrow and
+/// loaded wide, and that load waits for every earlier store, those to a peer's queues too.
 #[inline]
-pub fn contained_as<T>(name: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T, Errno> {
-    contained(|| body().inspect_err(|error| crate::explanations::refused(name, error)))
+pub fn entered<R: Failure>(name: &'static str, body: impl FnOnce() -> Result<R>) -> R {
+    #[cold]
+    #[inline(never)]
+    fn refuse(name: &'static str, error: Error) -> Errno {
+        crate::explanations::refused(name, &error);
+        error.errno
+    }
+    let flattened = || body().unwrap_or_else(|error| fail(refuse(name, error)));
+    catch_unwind(AssertUnwindSafe(flattened)).ok().unwrap_or_else(|| fail(Errno::IO))
 }
 
 /// Defines C entry points whose bodies return a `Result`. In a `control` one, which may close
@@ -99,11 +109,10 @@ macro_rules! entry {
         $(#[$meta])*
         #[unsafe(export_name = concat!("softib_", stringify!($name)))]
         pub extern "C" fn $name($($argument: $type),*) -> $returns {
-            let outcome = $crate::entry::contained_as(stringify!($name), || {
+            $crate::entry::entered(stringify!($name), || {
                 entry!(@$kind _guard);
                 $body
-            });
-            outcome.unwrap_or_else($crate::entry::fail)
+            })
         }
     )*};
     (@control $guard:ident) => { let $guard = softib_provider::Uncancellable::begin(); };
