@@ -30,7 +30,8 @@ fn copies_a_second(size: usize, count: usize) -> f64 {
 
 /// In GB/s.
 fn bandwidth(options: Option<&str>, size: usize) -> Result<f64> {
-    let count = ((2 << 30) / size).min(100_000);
+    // Enough that the first touch of each page does not count.
+    let count = ((8 << 30) / size).min(100_000);
     let Some(options) = options else {
         return Ok(copies_a_second(size, count) * size as f64 / 1e9);
     };

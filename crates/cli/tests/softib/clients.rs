@@ -102,8 +102,11 @@ fn run_without_privileges() {
 /// Its first request goes to the engine, since the target is only in RTR.
 #[test]
 fn a_program_that_keeps_its_queue_full_gets_the_direct_path_back() {
-    let sandbox = Sandbox::with_fabric();
-    let line = "ib_write_bw -F -s 16384 -n 20000 --noPeak";
-    check_pair(line, "#iterations", |words| sandbox.run(&[], words));
-    assert!(sandbox.status().direct_messages > 10_000);
+    // Each of the larger messages lasts longer than the daemon waits for a queue to move.
+    for (memory, size, count) in [("auto", 16_384, 20_000), ("copy", 4 << 20, 600)] {
+        let sandbox = Sandbox::with_fabric();
+        let line = format!("ib_write_bw -F -s {size} -n {count} --noPeak");
+        check_pair(&line, "#iterations", |words| sandbox.run(&["--memory", memory], words));
+        assert!(sandbox.status().direct_messages > count / 10, "{line}");
+    }
 }

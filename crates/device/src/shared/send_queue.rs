@@ -222,6 +222,11 @@ impl SendQueue {
         }
     }
 
+    /// Whether the poster is in the middle of a request. It may be out the next moment.
+    pub fn is_entered(&self) -> bool {
+        self.block.link.load(SeqCst) != 0
+    }
+
     /// Whether the grant still stands: neither side has ended it.
     pub fn is_granted(&self) -> bool {
         self.open_generation().is_some()

@@ -49,7 +49,7 @@ impl Adapters {
         self.tend_receives(handle);
         if self.claim_sends(handle, now) {
             self.send_requests(handle, now, &mut budget);
-            self.offer_path(handle, now);
+            self.offer_path(handle);
         }
         let queue_pair = &self.queue_pairs[&handle];
         let datagrams = &queue_pair.datagrams;

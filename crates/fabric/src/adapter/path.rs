@@ -79,11 +79,13 @@ impl Adapters {
     fn is_stalled(&mut self, handle: Handle, now: Instant) -> bool {
         let queue_pair = self.queue_pair_mut(handle);
         let (sends, watch) = (&queue_pair.sends, &mut queue_pair.path.watch);
-        let taken = sends.taken();
+        // One long copy can last for several intervals.
+        let (is_copying, taken) = (sends.is_entered(), sends.taken());
+        let has_moved = |watch: Watch| is_copying || watch.taken != taken;
         let interval = match *watch {
             Some(watch) if now < watch.at => return false,
-            Some(watch) if watch.taken == taken && sends.backlog() > 0 => return true,
-            Some(watch) if watch.taken != taken && watch.interval < LONGEST_LOOK => {
+            Some(watch) if !has_moved(watch) && sends.backlog() > 0 => return true,
+            Some(watch) if has_moved(watch) && watch.interval < LONGEST_LOOK => {
                 Some(2 * watch.interval)
             }
             Some(watch) => {
@@ -123,7 +125,7 @@ impl Adapters {
     }
 
     /// After the engine's turn: gives the poster the path, or the engine another turn.
-    pub(super) fn offer_path(&mut self, handle: Handle, now: Instant) {
+    pub(super) fn offer_path(&mut self, handle: Handle) {
         let queue_pair = &self.queue_pairs[&handle];
         if !queue_pair.transport.is_requester_idle() || queue_pair.datagrams.parked.is_some() {
             return;
@@ -149,7 +151,8 @@ impl Adapters {
             sends.dismiss(Need::Run);
         }
         sends.grant(path.generation);
-        self.is_stalled(handle, now);
+        // The poster's time starts here, however long the turn has taken.
+        self.is_stalled(handle, Instant::now());
     }
 
     /// Ready once no poster can touch the queue pair's state, and no link leads to it or from it.
