@@ -197,7 +197,10 @@ pub(super) unsafe fn take(id: u64) -> Pending {
             return Pending::default();
         };
         debug_assert!(slot.is_busy.load(Relaxed));
-        let pending = std::mem::take(&mut *slot.pending.get());
+        // Field by field, as it was stored: a wider load would wait for those stores.
+        let Pending { id, queue, buffer, _region } = &mut *slot.pending.get();
+        let pending =
+            Pending { id: *id, queue: *queue, buffer: buffer.take(), _region: _region.take() };
         slot.is_busy.store(false, Release);
         pending
     }
