@@ -53,6 +53,16 @@ CASE(cq_keeps_its_entries_as_it_grows_and_refuses_to_lose_any) {
     EXPECT_NO_EVENT(b->context);
 }
 
+CASE(cq_does_not_shrink_below_the_requests_that_were_posted_just_before) {
+    for (int round = 0; round < 20; round++) {
+        PAIR(a, b, .type = IBV_QPT_UD);
+        /* With no receive for them, they are left to the daemon. */
+        for (int id = 0; id < 16; id++)
+            POST(a, work(a, id, IBV_WR_SEND, 8));
+        CHECK_EQ(ibv_resize_cq(a->send_cq, 15), EINVAL);
+    }
+}
+
 CASE(cq_that_has_shrunk_overruns_at_its_new_size) {
     PAIR(a, b);
     OK(ibv_resize_cq(b->recv_cq, 7));

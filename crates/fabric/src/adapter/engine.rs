@@ -79,6 +79,15 @@ impl Adapters {
         }
     }
 
+    /// Gives waiting requests a turn at once, before a command whose outcome depends on them. An
+    /// adapter would have completed short ones by then.
+    pub(super) fn catch_up(&mut self, handle: Handle) {
+        if self.queue_pairs[&handle].sends.backlog() > 0 && self.take_path(handle) {
+            self.queue_pair_mut(handle).path.allowance = TURN;
+            self.run(handle, Instant::now());
+        }
+    }
+
     fn tend_receives(&mut self, handle: Handle) {
         let transport = &self.queue_pairs[&handle].transport;
         let failed = transport.state() == State::Error;
