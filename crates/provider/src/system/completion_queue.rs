@@ -74,9 +74,16 @@ pub(super) struct SystemCompletionQueue {
     spilled: Mutex<VecDeque<Completion>>,
 }
 
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+/// Soft-RoCE passes on the kernel's bit for an invalidation. Elsewhere that bit is about checksums.
+const SOFT_ROCE_INVALIDATED: u32 = 1 << 2;
+
 #[inline]
-fn translate(found: &ibv_wc) -> Completion {
-    let flags = CompletionFlags::from_bits_truncate(found.wc_flags as u8 & 0xf);
+fn translate(found: &ibv_wc, vendor: u32) -> Completion {
+    let mut flags = CompletionFlags::from_bits_truncate(found.wc_flags as u8 & 0xf);
+    if vendor == SOFT_ROCE_VENDOR && found.wc_flags & SOFT_ROCE_INVALIDATED != 0 {
+        flags |= CompletionFlags::INVALIDATED;
+    }
     Completion {
         id: found.wr_id,
         length: found.byte_len,
@@ -127,7 +134,7 @@ impl SystemCompletionQueue {
             // SAFETY: the usual rules, with room for the one completion that is asked for.
             match unsafe { (self.context.device.operations().poll_cq)(queue, 1, &mut found) } {
                 0 => Ok(None),
-                1 => Ok(Some(translate(&found))),
+                1 => Ok(Some(translate(&found, self.context.info.vendor))),
                 _ => Err(Error::new(Errno::IO, "the completion queue has failed")),
             }
         })
