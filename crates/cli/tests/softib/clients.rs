@@ -103,10 +103,11 @@ fn run_without_privileges() {
 #[test]
 fn a_program_that_keeps_its_queue_full_gets_the_direct_path_back() {
     // Each of the larger messages lasts longer than the daemon waits for a queue to move.
-    for (memory, size, count) in [("auto", 16_384, 20_000), ("copy", 4 << 20, 600)] {
+    let cases = [("auto", 16_384, 20_000, 10_000), ("copy", 4 << 20, 600, 60)];
+    for (memory, size, count, direct) in cases {
         let sandbox = Sandbox::with_fabric();
         let line = format!("ib_write_bw -F -s {size} -n {count} --noPeak");
         check_pair(&line, "#iterations", |words| sandbox.run(&["--memory", memory], words));
-        assert!(sandbox.status().direct_messages > count / 10, "{line}");
+        assert!(sandbox.status().direct_messages > direct, "{line}");
     }
 }

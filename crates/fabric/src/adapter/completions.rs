@@ -182,8 +182,9 @@ impl Adapters {
             self.home_of(caller, request.queue, Kind::CompletionQueue)?,
             ring_for(request.entries)?,
         );
-        let users = Vec::from_iter(self.completion_queues[&request.queue].queue_pairs.clone());
-        users.into_iter().for_each(|user| self.catch_up(user));
+        for user in self.completion_queues[&request.queue].queue_pairs.clone() {
+            self.catch_up(user);
+        }
         let queue =
             self.completion_queues.get_mut(&request.queue).expect("a live completion queue");
         let waiting = queue.shared.unpolled() + u64::from(request.set_aside);

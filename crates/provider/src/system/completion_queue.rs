@@ -13,7 +13,7 @@ use super::abi::{ibv_comp_channel, ibv_cq};
 use super::context::{SystemContext, foreign};
 use super::library::{Object, check, check_ready, set_nonblocking};
 use crate::abi::verbs::ibv_wc;
-use crate::{Channel, CompletionQueue, Errno, Error, Reported, Result, lock};
+use crate::{Channel, CompletionQueue, Context, Errno, Error, Reported, Result, lock};
 
 pub(super) struct SystemChannel {
     context: Arc<SystemContext>,
@@ -134,7 +134,7 @@ impl SystemCompletionQueue {
             // SAFETY: the usual rules, with room for the one completion that is asked for.
             match unsafe { (self.context.device.operations().poll_cq)(queue, 1, &mut found) } {
                 0 => Ok(None),
-                1 => Ok(Some(translate(&found, self.context.info.vendor))),
+                1 => Ok(Some(translate(&found, self.context.info().vendor))),
                 _ => Err(Error::new(Errno::IO, "the completion queue has failed")),
             }
         })

@@ -53,7 +53,7 @@ impl Drop for Opened {
 
 pub(super) struct SystemContext {
     pub device: Opened,
-    pub info: DeviceInfo,
+    info: DeviceInfo,
     limits: Limits,
     itself: Weak<Self>,
 }
