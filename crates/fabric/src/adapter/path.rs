@@ -14,6 +14,8 @@ use super::Adapters;
 const MAX_BATCH: u32 = 256;
 const FIRST_LOOK: Duration = Duration::from_micros(200);
 const LONGEST_LOOK: Duration = Duration::from_micros(1600);
+/// A few time slices: what a poster on a crowded core may need to be run at all.
+const LONGEST_GRACE: Duration = Duration::from_millis(16);
 
 /// The daemon's eye on a queue whose poster has work waiting.
 #[derive(Clone, Copy)]
@@ -38,12 +40,21 @@ pub struct PathState {
     /// The allowance of the last turn. It doubles for as long as the poster gets nothing done.
     batch: u32,
     taken_when_granted: u32,
+    turn_began: Option<Instant>,
     watch: Option<Watch>,
 }
 
 impl PathState {
     pub fn deadline(&self) -> Option<Instant> {
         self.watch.map(|watch| watch.at)
+    }
+
+    /// Gives the poster time to resume in proportion to the engine's turn, which has just ended.
+    /// A poster that never comes, because it sleeps, thus loses an eighth at most.
+    fn allow_grace(&mut self, now: Instant) {
+        if let (Some(watch), Some(began)) = (&mut self.watch, self.turn_began) {
+            watch.at = watch.at.max(now + ((now - began) / 8).min(LONGEST_GRACE));
+        }
     }
 }
 
@@ -115,6 +126,7 @@ impl Adapters {
         let idle = sends.taken() == path.taken_when_granted;
         path.batch = if idle { (2 * path.batch).clamp(1, MAX_BATCH) } else { 1 };
         (path.granted, path.revoking, path.allowance) = (false, false, path.batch);
+        path.turn_began = Some(Instant::now());
         let links: Vec<_> = path.links.values().copied().collect();
         links.into_iter().for_each(|link| self.wind_up(link));
         Ok(())
@@ -152,7 +164,11 @@ impl Adapters {
         }
         sends.grant(path.generation);
         // The poster's time starts here, however long the turn has taken.
-        self.is_stalled(handle, Instant::now());
+        let now = Instant::now();
+        self.is_stalled(handle, now);
+        if is_posters_turn {
+            self.queue_pair_mut(handle).path.allow_grace(now);
+        }
     }
 
     /// Ready once no poster can touch the queue pair's state, and no link leads to it or from it.
@@ -184,5 +200,24 @@ impl Adapters {
         queue_pair.transport.fail();
         self.take_path(handle);
         self.publish_state(handle);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_posters_grace_grows_with_the_engines_turn_within_bounds() {
+        let millis = Duration::from_millis;
+        let cases = [(millis(1), FIRST_LOOK), (millis(40), millis(5)), (millis(9000), millis(16))];
+        for (turn, grace) in cases {
+            let began = Instant::now();
+            let now = began + turn;
+            let watch = Some(Watch { at: now + FIRST_LOOK, interval: FIRST_LOOK, taken: 0 });
+            let mut path = PathState { turn_began: Some(began), watch, ..PathState::default() };
+            path.allow_grace(now);
+            assert_eq!(path.deadline(), Some(now + grace));
+        }
     }
 }
