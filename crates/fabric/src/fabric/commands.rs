@@ -300,27 +300,16 @@ impl Fabric {
                 Message::reply(&objects.xrc.open_xrcd(&mut objects.registry, home, asked, file)?)
             }
             OpenXrcTarget::CODE => {
-                let schedule = &mut self.hca.engine.schedule;
-                Message::reply(&verbs::xrc::open_target(
-                    objects,
-                    schedule,
-                    subnet,
-                    caller,
-                    decode(request)?,
-                )?)
+                let core = &mut self.engine().core;
+                Message::reply(&verbs::xrc::open_target(core, caller, decode(request)?)?)
             }
 
             // QPs.
-            CreateQp::CODE => {
-                let schedule = &mut self.hca.engine.schedule;
-                Message::reply(&verbs::qp::create(
-                    objects,
-                    schedule,
-                    subnet,
-                    caller,
-                    decode(request)?,
-                )?)
-            }
+            CreateQp::CODE => Message::reply(&verbs::qp::create(
+                &mut self.engine().core,
+                caller,
+                decode(request)?,
+            )?),
             ModifyQp::CODE => {
                 let modified =
                     verbs::qp::modify(&mut self.engine(), caller, decode(request)?, Some(since));

@@ -24,45 +24,31 @@ use crate::hca::objects::qp::Qp;
 use crate::hca::objects::registry::{Home, XrcHold};
 use crate::hca::objects::rq::{Rq, RqId, check_size};
 use crate::hca::objects::strict::Strict;
-use crate::hca::schedule::Schedule;
 use crate::net::Net;
 use crate::net::subnet::{PortId, Subnet};
 use crate::status::Activity;
 
-pub fn create(
-    objects: &mut Objects,
-    schedule: &mut Schedule,
-    subnet: &Subnet,
-    caller: ProcessHandle,
-    request: CreateQp,
-) -> Result<QpCreated> {
-    let home = objects.registry.home_under(caller, request.pd)?;
-    objects.registry.check_sibling(home, request.send_cq)?;
-    objects.registry.check_sibling(home, request.recv_cq)?;
+pub fn create(core: &mut Core<'_>, caller: ProcessHandle, request: CreateQp) -> Result<QpCreated> {
+    let registry = &core.objects.registry;
+    let home = registry.home_under(caller, request.pd)?;
+    registry.check_sibling(home, request.send_cq)?;
+    registry.check_sibling(home, request.recv_cq)?;
     let is_xrc = request.service == Service::Xrc;
     if is_xrc && request.srq.some().is_some() {
         return Err(Error::invalid("the sending end of an XRC connection has no receives"));
     }
-    build(
-        objects,
-        schedule,
-        subnet,
-        home,
-        request,
-        if is_xrc { Role::Requester } else { Role::Both },
-    )
+    build(core, home, request, if is_xrc { Role::Requester } else { Role::Both })
 }
 
 /// The request's PD and CQs have been checked.
 pub(super) fn build(
-    objects: &mut Objects,
-    schedule: &mut Schedule,
-    subnet: &Subnet,
+    core: &mut Core<'_>,
     home: Home,
     request: CreateQp,
     role: Role,
 ) -> Result<QpCreated> {
-    let Objects { registry, processes, qps, rqs, cqs, .. } = objects;
+    let Objects { registry, processes, qps, rqs, cqs, .. } = &mut *core.objects;
+    let subnet = &core.net.subnet;
     let CreateQp { pd, send_cq, recv_cq, srq, .. } = request;
     let profile = subnet.profile(home.adapter);
     let receive = if srq.some().is_some() { QueueSize::default() } else { request.receive };
@@ -135,7 +121,7 @@ pub(super) fn build(
         cqs.queues.update(cq, |cq| cq.qps.insert(handle));
     }
     qps.insert(handle, qp);
-    schedule.admit(handle, home.process);
+    core.state.schedule.admit(handle, home.process);
     Ok(reply)
 }
 

@@ -11,20 +11,14 @@ use softib_transport::Role;
 use softib_wire::{Qpn, Service};
 
 use super::{process, qp};
-use crate::hca::engine::Engine;
+use crate::hca::engine::{Core, Engine};
 use crate::hca::notices::Notice;
 use crate::hca::objects::Objects;
 use crate::hca::objects::registry::{Home, XrcHold};
-use crate::hca::schedule::Schedule;
-use crate::net::subnet::{NodeId, Subnet};
+use crate::net::subnet::NodeId;
 
 /// A target has no queues of its own, and belongs to no context.
-fn create_target(
-    objects: &mut Objects,
-    schedule: &mut Schedule,
-    subnet: &Subnet,
-    adapter: NodeId,
-) -> Result<QpHandle> {
+fn create_target(core: &mut Core<'_>, adapter: NodeId) -> Result<QpHandle> {
     let request = CreateQp {
         pd: PdHandle::NONE,
         send_cq: CqHandle::NONE,
@@ -35,33 +29,31 @@ fn create_target(
         inline: 0,
         service: Service::Xrc,
         blocks_own_multicast: false,
-        padding: [0; _],
+        padding: Default::default(),
     };
-    let (process, _) = process::adapters_own(objects)?;
+    let (process, _) = process::adapters_own(core.objects)?;
     let home = Home { adapter, context: ContextHandle::NONE, process };
-    Ok(qp::build(objects, schedule, subnet, home, request, Role::Responder)?.handle)
+    Ok(qp::build(core, home, request, Role::Responder)?.handle)
 }
 
 pub fn open_target(
-    objects: &mut Objects,
-    schedule: &mut Schedule,
-    subnet: &Subnet,
+    core: &mut Core<'_>,
     caller: ProcessHandle,
     OpenXrcTarget { xrcd, number }: OpenXrcTarget,
 ) -> Result<XrcTargetOpened> {
-    let home = objects.registry.home_under(caller, xrcd)?;
-    objects.registry.check_sibling(home, xrcd)?;
-    let hold: XrcHold = objects.registry.insert(home, &[xrcd.into()])?;
+    let home = core.objects.registry.home_under(caller, xrcd)?;
+    core.objects.registry.check_sibling(home, xrcd)?;
+    let hold: XrcHold = core.objects.registry.insert(home, &[xrcd.into()])?;
     let target = match number == Qpn::default() {
-        true => create_target(objects, schedule, subnet, home.adapter),
-        false => (objects.qps.numbered(home.adapter, number))
-            .filter(|&target| objects.xrc.is_in(target, xrcd))
+        true => create_target(core, home.adapter),
+        false => (core.objects.qps.numbered(home.adapter, number))
+            .filter(|&target| core.objects.xrc.is_in(target, xrcd))
             .ok_or(Error::invalid("the domain has no such queue pair")),
     };
     let target = target
-        .and_then(|target| objects.xrc.add_hold(hold, target, xrcd).map(|()| target))
-        .inspect_err(|_| objects.registry.remove(hold))?;
-    let number = objects.qps.require(target)?.transport.number();
+        .and_then(|target| core.objects.xrc.add_hold(hold, target, xrcd).map(|()| target))
+        .inspect_err(|_| core.objects.registry.remove(hold))?;
+    let number = core.objects.qps.require(target)?.transport.number();
     Ok(XrcTargetOpened { handle: QpHandle(hold.0), number })
 }
 
