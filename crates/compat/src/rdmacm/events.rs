@@ -6,7 +6,6 @@ use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rustix::thread::{Pid, gettid};
 use softib_provider::cm::{CmChannel, CmEvent, CmEventKind as Kind, Received, Terms};
 use softib_provider::{Errno, Error, Provider, Result, explain, lock};
 use softib_transport::{Address, State};
@@ -29,7 +28,7 @@ pub struct Channel {
 static CHANNELS: Mutex<BTreeMap<c_int, Arc<Mutex<Listed>>>> = Mutex::new(BTreeMap::new());
 
 /// A channel, the token of its C object, and the thread that last looked for an event on it.
-type Listed = (Arc<dyn CmChannel>, u64, Option<Pid>);
+type Listed = (Arc<dyn CmChannel>, u64, Option<libc::pthread_t>);
 
 /// Programs such as rping destroy a channel while their event thread is on its way back to waiting on
 /// it. On an adapter, destroying the other objects first takes long enough for that thread to get there.
@@ -208,13 +207,18 @@ fn farewell(channel: u64) -> Option<Result<Object<Event>>> {
     Some(Object::create(|_| Ok(Event { c, counted: id.into(), _data: Vec::new() })))
 }
 
+fn this_thread() -> libc::pthread_t {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::pthread_self() }
+}
+
 fn next(descriptor: c_int) -> Result<Option<Object<Event>>> {
     let channel = lock(&CHANNELS)
         .get(&descriptor)
         .cloned()
         .ok_or(Error::new(Errno::BADF, "the channel has been destroyed"))?;
     let (channel, token, reader) = &mut *lock(&channel);
-    *reader = Some(gettid());
+    *reader = Some(this_thread());
     match channel.next_event() {
         Err(error) if error.errno == Errno::IO => farewell(*token).unwrap_or(Err(error)).map(Some),
         received => received?.map(|taken| present(Object::from_token(*token), taken)).transpose(),
@@ -272,7 +276,7 @@ entry! {
     control fn rdma_destroy_event_channel(channel: Object<Channel>) -> () {
         let descriptor = channel.get()?.c.fd;
         let listed = lock(&CHANNELS).get(&descriptor).cloned();
-        if listed.and_then(|it| lock(&it).2).is_some_and(|reader| reader != gettid()) {
+        if listed.and_then(|it| lock(&it).2).is_some_and(|reader| reader != this_thread()) {
             std::thread::sleep(EVENT_THREADS_LEAD);
         }
         lock(&CHANNELS).remove(&descriptor);
