@@ -86,7 +86,7 @@ impl Client {
                 let fields = Request::read(fields, slot.skip(VERSION as u64));
                 [Request::read(before, slot), fields, Request::read(after, slot)]
             })?;
-            let (version, mut fields) = (self.scratch.load(0)?, [0; _]);
+            let (version, mut fields) = (self.scratch.load(0)?, [0; 2 * FIELD]);
             if version % 2 == 0 && version == self.scratch.load(SLOT)? {
                 self.scratch.copy_out(VERSION, &mut fields)?;
                 return Ok((version, fields));

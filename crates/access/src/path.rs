@@ -60,7 +60,7 @@ impl Path {
             flow_label: self.flow_label,
             hop_limit: self.hop_limit,
             traffic_class: self.traffic_class,
-            padding: [0; _],
+            padding: Default::default(),
         }
     }
 

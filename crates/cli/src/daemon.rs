@@ -9,6 +9,8 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow};
+use rustix::fs::FlockOperation::{LockExclusive, NonBlockingLockExclusive, Unlock};
+use rustix::fs::flock;
 use rustix::process::{Resource, Rlimit};
 use softib_fabric::{Daemon, Ending, Options};
 
@@ -106,11 +108,11 @@ pub fn serve(folder: &Path) -> Result<()> {
 
     let root = File::open(folder.parent().context("the folder has no parent")?)?;
     let own = File::open(folder)?;
-    own.lock()?;
+    flock(&own, LockExclusive)?;
     let mut daemon = Daemon::new(io::stdin().as_fd().try_clone_to_owned()?, options)?;
     // Whoever holds the lock may be about to connect. After a shutdown, `down` removes the folder.
     while daemon.run()? == Ending::Idle {
-        if root.try_lock().is_ok() {
+        if flock(&root, NonBlockingLockExclusive).is_ok() {
             if !daemon.has_visitors() {
                 // If the folder was removed under us, its name may be another fabric's by now.
                 let is_ours =
@@ -121,7 +123,7 @@ pub fn serve(folder: &Path) -> Result<()> {
                     Ok(())
                 };
             }
-            root.unlock()?;
+            flock(&root, Unlock)?;
         }
     }
     Ok(())

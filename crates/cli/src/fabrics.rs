@@ -9,6 +9,8 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::FlockOperation::{LockExclusive, NonBlockingLockExclusive};
+use rustix::fs::flock;
 use softib_device::protocol::{self, Hold, Report, Shutdown, ShutdownIfIdle};
 use softib_device::{Errno, folder};
 use softib_fabric::Options;
@@ -78,7 +80,7 @@ impl Place {
                 _ => {}
             }
             let lock = File::from(folder::open_private(&root)?);
-            lock.lock().context(format!("cannot lock the folder {root:?}"))?;
+            flock(&lock, LockExclusive).context(format!("cannot lock the folder {root:?}"))?;
             Ok((root, lock))
         };
         lock().map_err(|error| anyhow::anyhow!("{error:#}; set SOFTIB_DIR to use another"))
@@ -194,14 +196,14 @@ fn end(folder: &Path, connection: &Connection) -> Result<()> {
     connection
         .call(&Shutdown {})
         .or_else(|error| if is_absent(&error) { Ok(()) } else { Err(error) })?;
-    File::open(folder)?.lock()?;
+    flock(File::open(folder)?, LockExclusive)?;
     Cluster::await_end(folder)
 }
 
 /// Ends a fabric that nobody else is using, and returns whether it has gone.
 fn end_if_idle(folder: &Path, connection: &Connection) -> bool {
     connection.call(&ShutdownIfIdle {}).unwrap_or(false)
-        && File::open(folder).and_then(|folder| folder.lock()).is_ok()
+        && File::open(folder).is_ok_and(|folder| flock(folder, LockExclusive).is_ok())
         && remove_stale(folder).is_ok()
 }
 
@@ -230,7 +232,7 @@ pub fn entries(root: &Path) -> impl Iterator<Item = PathBuf> {
 }
 
 pub fn is_served(folder: &Path) -> bool {
-    File::open(folder).is_ok_and(|folder| folder.try_lock().is_err())
+    File::open(folder).is_ok_and(|folder| flock(folder, NonBlockingLockExclusive).is_err())
 }
 
 /// The folders in `root` that no daemon holds.

@@ -6,6 +6,8 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::FlockOperation::LockExclusive;
+use rustix::fs::flock;
 use rustix::process::Pid;
 use softib_device::protocol::{self, ReportLayout};
 use softib_fabric::status::Layout;
@@ -45,7 +47,7 @@ pub fn sync(fabric: &Path) -> Result<()> {
 pub fn keep(fabric: &Path, starter: i32) -> Result<()> {
     let root = File::open(fabric.parent().context("the folder has no parent")?)?;
     let (daemons_lock, own_lock) = (File::open(fabric)?, File::open(fabric.join(FOLDER_NAME))?);
-    own_lock.lock()?;
+    flock(&own_lock, LockExclusive)?;
     let connection = Connection::open(fabric)?;
     let plans = status::fetch::<Layout>(&connection, &ReportLayout {})?.options.hosts;
     let listener = io::stdin().as_fd().try_clone_to_owned()?;
@@ -54,9 +56,9 @@ pub fn keep(fabric: &Path, starter: i32) -> Result<()> {
 
     // Whoever has the lock on `root` may be waiting for an answer, or for either of the other locks.
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-    daemons_lock.lock()?;
+    flock(&daemons_lock, LockExclusive)?;
     drop((daemons_lock, own_lock));
-    root.lock()?;
+    flock(&root, LockExclusive)?;
     if !fabrics::is_served(fabric) {
         fabrics::remove_stale(fabric)?;
     }

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::{FlockOperation, flock};
 use softib_device::Errno;
 use softib_provider::soft::Soft;
 use softib_sysfs::{Depth, Machine, Mirror};
@@ -22,7 +23,8 @@ fn claim(folder: &Path) -> Result<File> {
     fs::create_dir_all(folder)?;
     ensure!(mark.is_file() || fs::read_dir(folder)?.next().is_none(), "it is not empty");
     let lock = File::create(mark)?;
-    ensure!(lock.try_lock().is_ok(), "another `softib sysfs` is writing it");
+    let is_ours = flock(&lock, FlockOperation::NonBlockingLockExclusive).is_ok();
+    ensure!(is_ours, "another `softib sysfs` is writing it");
     Ok(lock)
 }
 

@@ -25,7 +25,7 @@ impl Strictness {
     pub fn new(seed: Option<u64>, reorders_memory: bool) -> Self {
         let is_on = seed.is_some();
         let reorders_memory = is_on && reorders_memory;
-        Self { seed: seed.unwrap_or(0), is_on, reorders_memory, padding: [0; _] }
+        Self { seed: seed.unwrap_or(0), is_on, reorders_memory, padding: Default::default() }
     }
 
     /// `None` without `--strict`.

@@ -59,7 +59,7 @@ fn values_mean_what_they_say() {
 #[test]
 fn how_a_file_is_saved_makes_no_difference() {
     let utf16 = |text: String| text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let saved: [Vec<u8>; _] = [
+    let saved: [Vec<u8>; 3] = [
         VERSION_1.replace('\n', "\r\n").into(),
         format!("\u{feff}{VERSION_1}").into(),
         utf16(format!("\u{feff}{VERSION_1}")),

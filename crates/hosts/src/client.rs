@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
 use anyhow::{Context, Result};
+use rustix::fs::{FlockOperation, flock};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 use softib_device::protocol::{self, Message};
@@ -40,7 +41,8 @@ impl Cluster {
 
     /// Returns once the fabric has no keeper.
     pub fn await_end(fabric: &Path) -> Result<()> {
-        File::open(fabric.join(FOLDER_NAME)).map_or(Ok(()), |folder| Ok(folder.lock()?))
+        let Ok(folder) = File::open(fabric.join(FOLDER_NAME)) else { return Ok(()) };
+        Ok(flock(folder, FlockOperation::LockExclusive)?)
     }
 
     fn receive(&self) -> Result<Message> {

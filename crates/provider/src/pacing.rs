@@ -39,7 +39,7 @@ impl Default for Pacing {
 
 impl Pacing {
     pub const fn new() -> Self {
-        Self([Size { next: Duration::ZERO, has_run_out: false }; _])
+        Self([Size { next: Duration::ZERO, has_run_out: false }; usize::BITS as usize])
     }
 
     pub fn allows(&mut self, len: usize) -> bool {

@@ -142,7 +142,7 @@ const TABLE: [Option<(Operation, Position, Word)>; 32] = {
         (0x17, Send, Only, KeyToInvalidate),
         (0x1d, AtomicWrite, Only, Absent),
     ];
-    let mut table = [None; _];
+    let mut table = [None; 32];
     let mut index = 0;
     while index < rows.len() {
         let (code, operation, position, word) = rows[index];

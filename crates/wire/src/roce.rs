@@ -34,7 +34,7 @@ pub(crate) fn ipv4_header(
     length: usize,
     identification: u16,
 ) -> [u8; IPV4_LEN] {
-    let mut header = [0; _];
+    let mut header = [0; IPV4_LEN];
     header[..2].copy_from_slice(&[0x45, route.traffic_class]);
     header[2..4].copy_from_slice(&((IPV4_LEN + length) as u16).to_be_bytes());
     header[4..6].copy_from_slice(&identification.to_be_bytes());

@@ -61,7 +61,7 @@ impl Host {
     /// Between the two ports of that number.
     fn path_to(&self, other: &Self, port: u8) -> PathRecord {
         use path_record::*;
-        let (mut record, (source, destination)) = ([0; _], (self.port(port), other.port(port)));
+        let (mut record, (source, destination)) = ([0; LEN], (self.port(port), other.port(port)));
         SOURCE_LID.set(&mut record, source.0.0);
         SOURCE_GID.fill(&mut record, &source.1.0);
         DESTINATION_LID.set(&mut record, destination.0.0);

@@ -76,7 +76,7 @@ impl Bench {
 }
 
 fn profile(name: &str) -> ControllerProfile {
-    let mut profile = [0; _];
+    let mut profile = [0; controller_profile::LEN];
     controller_profile::NAME.fill(&mut profile, name.as_bytes());
     profile
 }
@@ -100,7 +100,8 @@ fn a_cancelled_request_comes_back_once_and_others_go_on_waiting() {
 fn a_published_controller_is_found_with_its_profile_and_services() {
     let bench = Bench::new();
     assert!(bench.unit() == (0, 0, [0xff; 2]) && !bench.is_advertised());
-    let services: Vec<ServiceEntry> = (1..=6).map(|number| [number; _]).collect();
+    let services: Vec<ServiceEntry> =
+        (1..=6).map(|number| [number; size_of::<ServiceEntry>()]).collect();
     let first = bench.publish("first", &[]).unwrap();
     let second = bench.publish("second", &services).unwrap();
     assert!(bench.unit() == (2, 2, [0x11, 0xff]) && bench.is_advertised());
@@ -126,7 +127,10 @@ fn a_published_controller_is_found_with_its_profile_and_services() {
 #[test]
 fn controllers_are_limited_and_end_with_their_context() {
     let bench = Bench::new();
-    assert_eq!(bench.publish("", &[[0; _]; 256]).err().map(|e| e.errno), Some(Errno::INVAL));
+    assert_eq!(
+        bench.publish("", &[[0; size_of::<ServiceEntry>()]; 256]).err().map(|e| e.errno),
+        Some(Errno::INVAL)
+    );
     assert_eq!((0..300).map_while(|_| bench.publish("", &[]).ok()).count(), 255);
     assert_eq!(bench.unit().1, 255);
     let port = bench.target.port(1).unwrap();

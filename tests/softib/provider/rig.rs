@@ -175,8 +175,12 @@ impl End {
 }
 
 pub fn vendor_request(inject: EventKind, subject: u32) -> Vec<u8> {
-    softib_device::protocol::Message::reply(&VendorRequest { subject, inject, padding: [0; _] })
-        .core
+    softib_device::protocol::Message::reply(&VendorRequest {
+        subject,
+        inject,
+        padding: Default::default(),
+    })
+    .core
 }
 
 pub fn drain(queue: &dyn EventQueue) -> Vec<QueuedEvent> {

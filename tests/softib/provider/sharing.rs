@@ -37,7 +37,7 @@ fn errno<T>(outcome: Result<T>) -> Option<Errno> {
 }
 
 fn named(end: &End, letter: u8, length: u64) -> Result<Arc<dyn AdapterMemory>> {
-    end.context.clone().open_memory(MemoryRequest::Named { name: [letter; _], length })
+    end.context.clone().open_memory(MemoryRequest::Named { name: [letter; 64], length })
 }
 
 #[test]
@@ -101,7 +101,7 @@ fn memory_with_a_name_is_the_same_for_all_and_lasts_while_anyone_has_it() {
         let mut bytes = [9; 5];
         memory.read(10, &mut bytes).map(|()| bytes).unwrap()
     };
-    assert_eq!([read(&*memory), read(&*other)], [*b"\x03\x03rst", [0; _]]);
+    assert_eq!([read(&*memory), read(&*other)], [*b"\x03\x03rst", [0; 5]]);
 
     region.destroy().and_then(|()| memory.destroy()).unwrap();
     assert_eq!(errno(named(b, b'x', 0)), Some(Errno::NOENT));

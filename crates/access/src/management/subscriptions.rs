@@ -36,7 +36,7 @@ impl NoticeFilter {
         // A field of all ones matches any value.
         let mut info = [0; LEN];
         let lids = self.lids.clone().map_or((u16::MAX, 0), |lids| lids.into_inner());
-        let values: [(_, &dyn Value); _] = [
+        let values: [(_, &dyn Value); 10] = [
             (GID, &self.gid.unwrap_or(Ipv6Addr::UNSPECIFIED)),
             (FIRST_LID, &lids.0),
             (LAST_LID, &lids.1),

@@ -36,7 +36,7 @@ fn objects_may_be_dropped_in_any_order_and_all_is_freed() {
         near.run(Request::send(b"unpolled")).outcome.unwrap();
         let (buffer, vector) = (far.buffer(b"last"), far.vector_to(&near));
 
-        let mut objects: [Box<dyn Any>; _] = [
+        let mut objects: [Box<dyn Any>; 11] = [
             Box::new(far.adapter),
             Box::new(far.domain),
             Box::new(far.completions),

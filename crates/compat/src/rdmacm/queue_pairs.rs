@@ -290,7 +290,7 @@ entry! {
             pd: domain,
             xrcd: Object::NULL,
             cq: Object::NULL,
-            _tag_matching: [0; _],
+            _tag_matching: Default::default(),
         };
         create_srq(id, &mut extended).inspect(|_| setup.attr = extended.attr)
     }

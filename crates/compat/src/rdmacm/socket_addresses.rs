@@ -22,7 +22,7 @@ pub struct Storage([u8; 128]);
 
 impl Default for Storage {
     fn default() -> Self {
-        Self([0; _])
+        Self([0; size_of::<Self>()])
     }
 }
 

@@ -15,7 +15,8 @@ static SOCKETS: ForkLocal<Mutex<BTreeMap<RawFd, Arc<Socket>>>> = ForkLocal::new(
 
 /// A bit for each descriptor that is a socket. A child inherits these, and needs no lock for them.
 /// rdma-core has no socket with a higher number.
-static NUMBERS: [AtomicU64; (1 << 16) / 64] = [const { AtomicU64::new(0) }; _];
+static NUMBERS: [AtomicU64; WORDS] = [const { AtomicU64::new(0) }; WORDS];
+const WORDS: usize = (1 << 16) / 64;
 
 /// Sets or clears a descriptor's bit, and returns its old value.
 fn mark(number: RawFd, is_socket: bool) -> bool {

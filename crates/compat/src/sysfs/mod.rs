@@ -78,7 +78,7 @@ thread_local! {
 
 /// Writes the path to use in place of `path` into `buffer`. False if there is none, or no fabric.
 fn redirect(folder: c_int, path: &CStr, usage: Use, buffer: &mut Buffer) -> bool {
-    let buffer = buffer.write([0; _]);
+    let buffer = buffer.write([0; size_of::<Buffer>()]);
     let Some(absolute) = candidates::absolute(folder, path, buffer) else { return false };
     if INSIDE.replace(true) {
         return false;

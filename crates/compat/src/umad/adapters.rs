@@ -120,7 +120,7 @@ entry! {
             hw_ver: c_text(&format!("{:x}", identity.hw_ver)),
             node_guid: device.guid.0.to_be(),
             system_guid: device.system_guid.0.to_be(),
-            ports: [ptr::null_mut(); _],
+            ports: [ptr::null_mut(); MAX_PORTS],
         });
         for number in 1..=count {
             let port = describe(&device, number).and_then(|port| malloc_copy(&[port]));

@@ -86,7 +86,7 @@ entry! {
         let inner = find_port(name, number)?.open_management()?;
         let id = inner.descriptor().as_raw_fd();
         // If the program closed an earlier port's descriptor itself, that must not be closed again.
-        std::mem::forget(lock(&PORTS).insert(id, OpenPort { inner, agents: [None; _] }));
+        std::mem::forget(lock(&PORTS).insert(id, OpenPort { inner, agents: [None; MAX_AGENTS] }));
         Ok(id as isize)
     }
 

@@ -78,7 +78,7 @@ fn create(
             cqe: inner.capacity().into(),
             mutex: Default::default(),
             cond: Default::default(),
-            _acknowledged: [0; _],
+            _acknowledged: Default::default(),
             comp_mask: 0,
             status: 0.into(),
             wr_id: 0.into(),
@@ -96,7 +96,7 @@ fn create(
             read_sl: reader!(sl),
             read_dlid_path_bits: reader!(dlid_path_bits),
             read_completion_ts: read_time as Function,
-            _absent_fields: [0; _],
+            _absent_fields: Default::default(),
             read_completion_wallclock_ns: read_wall_time as Function,
         };
         Ok(Cq {

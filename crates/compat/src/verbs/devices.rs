@@ -43,7 +43,7 @@ pub fn device_for(info: &DeviceInfo) -> Result<Object<Device>> {
     let name = info.name.to_string();
     let node = format!("uverbs{}", info.index);
     let c = ibv_device {
-        _ops: [0; _],
+        _ops: Default::default(),
         // A channel adapter, on InfiniBand.
         node_type: 1,
         transport_type: 0,
@@ -52,7 +52,7 @@ pub fn device_for(info: &DeviceInfo) -> Result<Object<Device>> {
         dev_path: c_text(&format!("{sysfs}/class/infiniband_verbs/{node}")),
         ibdev_path: c_text(&format!("{sysfs}/class/infiniband/{name}")),
     };
-    let device = Object::create(|_| Ok(Device { c, padding: [0; _], info: *info }))?;
+    let device = Object::create(|_| Ok(Device { c, padding: Default::default(), info: *info }))?;
     devices.insert(info.guid, device.token());
     Ok(device)
 }
@@ -139,21 +139,21 @@ fn extend(
         query_port: queries::query_port as Function,
         advise_mr: memory::advise_mr as Function,
         alloc_null_mr: memory::alloc_null_mr as Function,
-        _counters: [0; _],
+        _counters: Default::default(),
         reg_dm_mr: device_memory::reg_dm_mr as Function,
         alloc_dm: device_memory::alloc_dm as Function,
         free_dm: device_memory::free_dm as Function,
-        _ethernet: [0; _],
+        _ethernet: Default::default(),
         alloc_parent_domain: domains::alloc_parent_domain as Function,
         dealloc_td: domains::dealloc_td as Function,
         alloc_td: domains::alloc_td as Function,
         modify_cq: completions::modify_cq as Function,
-        _tags_and_work_queues: [0; _],
+        _tags_and_work_queues: Default::default(),
         query_rt_values: queries::query_rt_values as Function,
         create_cq_ex: completions::create_cq_ex as Function,
         _private: 0,
         query_device_ex: queries::query_device_ex as Function,
-        _flows: [0; _],
+        _flows: Default::default(),
         open_qp: xrc::open_qp as Function,
         create_qp_ex: queue_pairs::create_qp_ex as Function,
         get_srq_num: shared_receives::get_srq_num as Function,

@@ -45,14 +45,14 @@ fn device_attributes(context: &Context) -> ibv_device_attr {
         max_qp_init_rd_atom: limits.max_qp_init_rd_atom.into(),
         max_ee_init_rd_atom: 0,
         atomic_cap: if features.contains(Features::ATOMICS) { ATOMIC_WITHIN_ADAPTER } else { 0 },
-        _end_to_end: [0; _],
+        _end_to_end: Default::default(),
         max_mw: limits.max_mw,
-        _raw: [0; _],
+        _raw: Default::default(),
         max_mcast_grp: limits.max_mcast_grp,
         max_mcast_qp_attach: limits.max_mcast_qp_attach,
         max_total_mcast_qp_attach: limits.max_total_mcast_qp_attach,
         max_ah: limits.max_ah,
-        _fast_regions: [0; _],
+        _fast_regions: Default::default(),
         max_srq: limits.max_srq,
         max_srq_wr: limits.max_srq_wr,
         max_srq_sge: limits.max_srq_sge,
@@ -138,7 +138,7 @@ fn gid_entry(context: &Context, port: u32, index: u32) -> Result<ibv_gid_entry> 
 }
 
 fn is_in_use(entry: &ibv_gid_entry) -> bool {
-    entry.gid.0 != [0; _]
+    entry.gid.0 != [0; 16]
 }
 
 fn check_gid_query(flags: u32, entry_size: usize) -> Result<()> {
@@ -166,10 +166,10 @@ entry! {
             // The clock's frequency in kHz: it counts nanoseconds.
             hca_core_clock: 1_000_000 * has(Features::DEVICE_CLOCK),
             device_cap_flags_ex: orig_attr.device_cap_flags.into(),
-            _offloads: [0; _],
+            _offloads: Default::default(),
             cq_mod_caps: [limits.max_cq_count, limits.max_cq_period],
             max_dm_size: limits.max_dm_size,
-            pci_atomic_caps: [0; _],
+            pci_atomic_caps: Default::default(),
             xrc_odp_caps: limits.xrc_odp_caps,
             phys_port_cnt_ex: orig_attr.phys_port_cnt.into(),
             orig_attr,

@@ -66,7 +66,7 @@ impl Qp {
         });
         Self {
             c,
-            newer_functions: [0; _],
+            newer_functions: Default::default(),
             inner,
             service,
             signal_all: setup.sq_sig_all != 0,

@@ -118,7 +118,7 @@ fn iovec(address: usize, len: usize) -> libc::iovec {
 struct Buffer(*mut u8);
 
 /// Buffers that are not in use. Mapping one costs more than the copy that it is for.
-static SPARE_BUFFERS: [AtomicPtr<u8>; 8] = [const { AtomicPtr::new(null_mut()) }; _];
+static SPARE_BUFFERS: [AtomicPtr<u8>; 8] = [const { AtomicPtr::new(null_mut()) }; 8];
 
 impl Buffer {
     const LEN: usize = (128 << 10) + CLOSE;

@@ -8,6 +8,7 @@ use super::ArenaPart;
 use crate::{Errno, Error, Result};
 
 const SMALLEST: u64 = 128;
+const CLASSES: usize = u64::BITS as usize;
 
 /// Sizes are rounded up to powers of two. The file is sparse, so that wastes no memory.
 pub struct Allocator {
@@ -20,7 +21,7 @@ pub struct Allocator {
 struct Space {
     end: u64,
     /// Offsets that are free again, by the logarithm of their size.
-    free: [Vec<u64>; 64],
+    free: [Vec<u64>; CLASSES],
 }
 
 /// Zeroed space, which is returned on drop.
@@ -32,7 +33,7 @@ pub struct Allocation {
 
 impl Allocator {
     pub fn new(part: Arc<ArenaPart>) -> Arc<Self> {
-        let space = Mutex::new(Space { end: 0, free: [const { Vec::new() }; _] });
+        let space = Mutex::new(Space { end: 0, free: [const { Vec::new() }; CLASSES] });
         Arc::new(Self { part, owner: std::process::id().into(), space })
     }
 

@@ -97,7 +97,7 @@ pub struct Polled {
 
 impl From<Cqe> for Polled {
     fn from(entry: Cqe) -> Self {
-        Self { entry, payload: [0; _], time: 0 }
+        Self { entry, payload: [0; Carried::MAX], time: 0 }
     }
 }
 

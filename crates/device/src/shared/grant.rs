@@ -67,7 +67,7 @@ impl Grant {
     pub const LEN: usize = size_of::<Header>();
 
     pub fn open(part: &Arc<ArenaPart>, offset: u64) -> Result<Self> {
-        Ok(Self { block: part.block(offset, Self::LEN)?, collected: [0; _] })
+        Ok(Self { block: part.block(offset, Self::LEN)?, collected: [0; COUNTS] })
     }
 
     #[inline]

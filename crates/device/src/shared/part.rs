@@ -117,6 +117,8 @@ pub(super) enum Usage {
     Uninherited(u32),
 }
 
+const VIEWS: usize = 41;
+
 /// A part of a sealed file, mapped as far as it has been needed.
 ///
 /// Mapping all of it would defeat `mlockall` and address-space limits. So it grows by mapping a
@@ -126,7 +128,7 @@ pub struct ArenaPart {
     range: Range<u64>,
     usage: Usage,
     /// The view at index `n` covers the first 2^n bytes.
-    views: [AtomicPtr<u8>; 41],
+    views: [AtomicPtr<u8>; VIEWS],
     largest: AtomicU32,
 }
 
@@ -135,7 +137,7 @@ impl ArenaPart {
 
     /// The length of `range` is a power of two.
     pub(super) fn new(file: Arc<Closable>, range: Range<u64>, usage: Usage) -> Arc<Self> {
-        let views = [const { AtomicPtr::new(ptr::null_mut()) }; _];
+        let views = [const { AtomicPtr::new(ptr::null_mut()) }; VIEWS];
         Arc::new(Self { file, range, usage, views, largest: AtomicU32::new(0) })
     }
 

@@ -34,7 +34,7 @@ pub fn encode_ip_header(
     source: &SocketAddress,
     destination: &SocketAddress,
 ) -> [u8; ip_header::LEN] {
-    let mut header = [0; _];
+    let mut header = [0; ip_header::LEN];
     let is_ipv4 = destination.ip().is_ipv4();
     ip_header::IP_VERSION.set(&mut header, if is_ipv4 { 4u8 } else { 6 });
     ip_header::SOURCE_PORT.set(&mut header, source.service);

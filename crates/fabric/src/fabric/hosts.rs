@@ -85,7 +85,7 @@ impl Fabric {
                 changes: history.changes,
                 crashes: history.crashes,
                 is_up: !history.is_down,
-                padding: [0; _],
+                padding: Default::default(),
             }
         };
         subnet.directory.hosts().iter().zip(&self.hosts.histories).map(state).collect()

@@ -8,7 +8,7 @@ use crate::net::subnet::{PortId, Subnet};
 pub fn node_info(subnet: &Subnet, entry: PortId) -> Block {
     use node_info::*;
     let plan = subnet.plan(entry.node);
-    let mut block = [0; _];
+    let mut block = [0; size_of::<Block>()];
     let values = [
         (BASE_VERSION, 1),
         (CLASS_VERSION, 1),

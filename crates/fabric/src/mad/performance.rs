@@ -101,7 +101,7 @@ pub struct PerformanceAgents {
 
 /// The answer to a Get of ClassPortInfo, in any class.
 pub fn class_info(version: u8, capabilities: u16) -> [u8; class_port_info::LEN] {
-    let mut info = [0; _];
+    let mut info = [0; class_port_info::LEN];
     class_port_info::BASE_VERSION.set(&mut info, 1u8);
     class_port_info::CLASS_VERSION.set(&mut info, version);
     class_port_info::CAPABILITIES.set(&mut info, capabilities);

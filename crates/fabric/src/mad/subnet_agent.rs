@@ -55,7 +55,7 @@ impl SubnetAgents {
         if let seconds @ 1.. = subnet[port].get(MKEY_LEASE) {
             self.leases.entry(port).or_insert(now + Duration::from_secs(seconds));
         }
-        let details: [&[u8]; _] = [
+        let details: [&[u8]; 7] = [
             &[0; 2],
             &source.0.to_be_bytes(),
             &[0; 2],
@@ -160,7 +160,7 @@ impl Request<'_> {
             }
             port_info::ID => attributes::port_info(subnet, self.described_port()?, entry.number),
             // It has only forward error correction to tell of, which no link here has.
-            sm::EXTENDED_PORT_INFO => self.described_port().map(|_| [0; _])?,
+            sm::EXTENDED_PORT_INFO => self.described_port().map(|_| attributes::padded(&[]))?,
             vendor_port_info::ID => {
                 let port = &subnet[self.described_port()?];
                 let is_active = port.rate().speed == softib_topology::Speed::Fdr10;

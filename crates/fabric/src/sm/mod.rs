@@ -266,7 +266,7 @@ impl Manager {
     fn info(&self, subnet: &Subnet, home: PortId, now: Instant) -> Block {
         const HIGHEST_PRIORITY: u8 = 15;
         const MASTER: u8 = 3;
-        let mut info = [0; _];
+        let mut info = [0; size_of::<Block>()];
         sm_info::GUID.set(&mut info, subnet[home].guid.0);
         // A standby manager takes a count that stands still for a dead master.
         sm_info::ACTIVITY.set(&mut info, (now - self.started).as_millis() as u64);

@@ -164,7 +164,7 @@ impl From<&ibv_ah_attr> for Address {
             flow_label: grh.flow_label,
             hop_limit: grh.hop_limit,
             traffic_class: grh.traffic_class,
-            padding: [0; _],
+            padding: Default::default(),
         }
     }
 }

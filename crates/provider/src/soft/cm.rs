@@ -159,7 +159,13 @@ impl CmId for SoftCmId {
     }
 
     fn post_event(&self, kind: CmEventKind, status: i32, argument: u64) -> Result<()> {
-        self.commands.call(&PostCmEvent { argument, id: self.id, status, kind, padding: [0; _] })
+        self.commands.call(&PostCmEvent {
+            argument,
+            id: self.id,
+            status,
+            kind,
+            padding: Default::default(),
+        })
     }
 
     fn bind(&self, address: SocketAddress) -> Result<Ends> {
@@ -196,8 +202,11 @@ impl CmId for SoftCmId {
     }
 
     fn transition(&self, state: State) -> Result<(Attributes, AttributeMask)> {
-        let Transition { attributes, mask } =
-            self.commands.call(&QueryTransition { id: self.id, state, padding: [0; _] })?;
+        let Transition { attributes, mask } = self.commands.call(&QueryTransition {
+            id: self.id,
+            state,
+            padding: Default::default(),
+        })?;
         Ok((attributes, mask))
     }
 
@@ -231,7 +240,7 @@ impl CmId for SoftCmId {
     }
 
     fn delay(&self, timeout: u8, data: &[u8]) -> Result<()> {
-        self.commands.tell(&Delay { id: self.id, timeout, padding: [0; _] }, data)
+        self.commands.tell(&Delay { id: self.id, timeout, padding: Default::default() }, data)
     }
 
     fn hand_off(&self, service_id: u64) -> Result<()> {
@@ -269,7 +278,13 @@ impl CmId for SoftCmId {
 
     fn join(&self, group: SocketAddress, send_only: bool, argument: u64) -> Result<()> {
         self.commands.admit(Verb::Join)?;
-        self.commands.call(&Join { group, argument, id: self.id, send_only, padding: [0; _] })
+        self.commands.call(&Join {
+            group,
+            argument,
+            id: self.id,
+            send_only,
+            padding: Default::default(),
+        })
     }
 
     fn leave(&self, argument: u64) -> Result<()> {

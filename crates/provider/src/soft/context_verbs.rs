@@ -115,7 +115,7 @@ impl Context for SoftContext {
             context: self.token,
             object: Handle(handle),
             is_pd: true,
-            padding: [0; _],
+            padding: Default::default(),
         })?;
         Ok(Arc::new(SoftPd::new(self, PdHandle(handle))))
     }

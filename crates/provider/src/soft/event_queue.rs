@@ -44,7 +44,12 @@ impl EventQueue for SoftEventQueue {
     }
 
     fn set_mapped(&self, mask: EventMask, mapped: bool) -> Result<()> {
-        self.context.call(&MapEvents { mask, queue: self.handle, unmap: !mapped, padding: [0; _] })
+        self.context.call(&MapEvents {
+            mask,
+            queue: self.handle,
+            unmap: !mapped,
+            padding: Default::default(),
+        })
     }
 
     fn arm(&self, arming: Arming) {

@@ -18,7 +18,7 @@ use crate::{DeviceInfo, Errno, Error, PortInfo, Result};
 pub struct Inspector(pub(super) Arc<Attachment>);
 
 fn port(device: Guid, port: u8) -> QueryPort {
-    QueryPort { device, port, padding: [0; _] }
+    QueryPort { device, port, padding: Default::default() }
 }
 
 impl Inspector {

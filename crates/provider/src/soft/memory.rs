@@ -9,6 +9,8 @@ use softib_device::shared::{Arena, ArenaPart};
 use super::context::SoftContext;
 use crate::{AdapterMemory, Error, MemoryRequest, Result};
 
+const NO_NAME: [u8; 64] = [0; 64];
+
 pub(super) struct SoftMemory {
     context: Arc<SoftContext>,
     part: Arc<ArenaPart>,
@@ -23,9 +25,9 @@ impl SoftMemory {
             {
                 return Err(Error::unsupported("device memory"));
             }
-            MemoryRequest::Device { length } => ([0; _], length, DmHandle::NONE),
-            MemoryRequest::Imported { handle } => ([0; _], 0, DmHandle(handle)),
-            MemoryRequest::Named { name, .. } if name == [0; _] => {
+            MemoryRequest::Device { length } => (NO_NAME, length, DmHandle::NONE),
+            MemoryRequest::Imported { handle } => (NO_NAME, 0, DmHandle(handle)),
+            MemoryRequest::Named { name, .. } if name == NO_NAME => {
                 return Err(Error::invalid("shared memory needs a name"));
             }
             MemoryRequest::Named { name, length } => (name, length, DmHandle::NONE),

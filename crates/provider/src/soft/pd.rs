@@ -172,7 +172,7 @@ impl Pd for SoftPd {
             context: self.context.token,
             object: Handle(handle),
             is_pd: false,
-            padding: [0; _],
+            padding: Default::default(),
         })?;
         if found.pd != self.handle {
             return Err(Error::invalid("the region is not in this protection domain"));

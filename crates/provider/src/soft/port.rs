@@ -26,7 +26,7 @@ impl SoftPort {
         Box::new(Self {
             soft: soft.clone(),
             session,
-            port: QueryPort { device, port, padding: [0; _] },
+            port: QueryPort { device, port, padding: Default::default() },
         })
     }
 }
@@ -55,7 +55,7 @@ impl Port for SoftPort {
             set,
             clear,
             zeroed,
-            padding: [0; _],
+            padding: Default::default(),
         })
     }
 
@@ -106,7 +106,13 @@ impl MadPort for SoftMadPort {
     }
 
     fn cancel(&self, agent: u32, class: u8, transaction: u32) -> Result<()> {
-        self.soft.call(&CancelMad { port: self.handle, agent, transaction, class, padding: [0; _] })
+        self.soft.call(&CancelMad {
+            port: self.handle,
+            agent,
+            transaction,
+            class,
+            padding: Default::default(),
+        })
     }
 
     fn receive(&self, into: &mut [u8]) -> Result<Option<(Envelope, usize)>> {

@@ -71,7 +71,7 @@ impl SoftQp {
             inline: capacity.inline,
             service: setup.service,
             blocks_own_multicast: setup.blocks_own_multicast,
-            padding: [0; _],
+            padding: Default::default(),
         })?;
 
         let session = &holding.session;

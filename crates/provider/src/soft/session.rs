@@ -118,7 +118,7 @@ impl Session {
             namespace,
             strictness,
             packets_only,
-            padding: [0; _],
+            padding: Default::default(),
         });
         let mut reply =
             connection.send(request.with_trailer(host.as_bytes()).with_descriptors([memory]))?;
@@ -285,11 +285,9 @@ impl Session {
     #[inline(never)]
     fn count_call(&self, verb: Verb, device: Guid, object: Handle) -> Result<()> {
         let _guard = Uncancellable::begin();
-        match self
-            .incarnation
-            .is_current()
-            .then(|| self.connection.call(&CountCall { device, object, verb, padding: [0; _] }))
-        {
+        match self.incarnation.is_current().then(|| {
+            self.connection.call(&CountCall { device, object, verb, padding: Default::default() })
+        }) {
             Some(Err(error)) if self.is_served() => Err(error),
             _ => Ok(()),
         }

@@ -202,7 +202,7 @@ impl SharedFiles {
                 length: found.pages.len() as u64,
                 offset: found.offset,
             };
-            let offer = OfferFile { mapping, batch, is_writable, padding: [0; _] };
+            let offer = OfferFile { mapping, batch, is_writable, padding: Default::default() };
             connection.tell(&offer, &[file.as_fd()]).map_err(|_| Backing::TooManyFiles)
         });
         let backing = offered.err().unwrap_or(Backing::SharedFile);

@@ -116,7 +116,7 @@ impl SystemContext {
             vendor: found.vendor_id,
             part: found.vendor_part_id,
             index,
-            pci: [0; _],
+            pci: Default::default(),
             interface: 0,
             numa: -1,
             is_virtual: false,
@@ -130,7 +130,7 @@ impl SystemContext {
                 LinkLayer::InfiniBand
             },
             origin_port: 0,
-            padding: [0; _],
+            padding: Default::default(),
         };
         Ok(Arc::new_cyclic(|itself| Self {
             device,

@@ -74,7 +74,7 @@ impl Port for SystemPort {
             lmc: found.lmc,
             sm_service_level: found.sm_sl,
             subnet_timeout: found.subnet_timeout,
-            padding: [0; _],
+            padding: Default::default(),
         })
     }
 

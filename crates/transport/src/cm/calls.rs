@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use softib_wire::mad::MAD_LEN;
 use softib_wire::mad::cm::{self, lookup_status, reason, subject};
 use softib_wire::{Guid, Service};
 
@@ -35,7 +36,7 @@ impl Manager {
     pub fn connect(&mut self, request: Request<'_>, now: Instant) -> Result<Id, Error> {
         let Request { adapter, service_id, path, terms, patience, data, .. } = request;
         let is_lookup = terms.service == Service::Ud;
-        let mut first = [0; _];
+        let mut first = [0; MAD_LEN];
         let id = self.insert(|id, random| {
             let way = Way { adapter, address: path.address, pkey_index: path.pkey_index };
             let state = if is_lookup { State::LookupSent } else { State::RequestSent };

@@ -18,7 +18,7 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    pub const ANY: Self = Self { value: [0; _], mask: [0; _] };
+    pub const ANY: Self = Self { value: [0; PATTERN_LEN], mask: [0; PATTERN_LEN] };
 
     /// A pattern of `bytes` at `offset`, or `None` if they reach past a request's private data.
     pub fn of(offset: usize, bytes: &[u8]) -> Option<Self> {

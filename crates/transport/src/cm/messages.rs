@@ -66,7 +66,7 @@ pub const IN_PROPOSAL: PathOrder =
 
 pub fn encode_path(ours: &Path, [rate, traffic_class, hop_limit]: PathOrder) -> [u8; path::LEN] {
     let address = &ours.address;
-    let mut bytes = [0; _];
+    let mut bytes = [0; path::LEN];
     // A port with no LID is on Ethernet.
     let lid = |lid: Lid| u64::from(if lid == Lid(0) { Lid::PERMISSIVE } else { lid }.0);
     let values = [
@@ -155,8 +155,9 @@ pub fn request(connection: &Connection, data: &[u8]) -> Result<Mad, Error> {
         (PKEY, path.pkey.0.into()),
         (MTU, path.mtu as u64),
     ];
-    let alternate =
-        connection.alternate.map_or([0; _], |alternate| encode_path(&alternate, IN_REQUEST));
+    let alternate = connection
+        .alternate
+        .map_or([0; path::LEN], |alternate| encode_path(&alternate, IN_REQUEST));
     message(
         ID,
         connection.thread(),

@@ -114,5 +114,5 @@ fn every_message_fills_a_datagram() {
         alternate::LEN,
         alternate_reply::LEN,
     ];
-    assert_eq!(lengths, [super::MAD_LEN; _]);
+    assert_eq!(lengths, [super::MAD_LEN; 11]);
 }

@@ -28,7 +28,7 @@ impl ByteOrder {
     }
 
     pub fn encode_range(self, range: Sge) -> [u8; RANGE_LEN] {
-        let mut bytes = [0; _];
+        let mut bytes = [0; RANGE_LEN];
         bytes[..8].copy_from_slice(&self.convert::<8>(&range.address.to_le_bytes()));
         bytes[8..12].copy_from_slice(&self.convert::<4>(&range.key.to_le_bytes()));
         bytes[12..].copy_from_slice(&self.convert::<4>(&range.length.to_le_bytes()));
@@ -44,7 +44,7 @@ impl ByteOrder {
     }
 
     pub fn encode_mapping(self, mapping: Mapping) -> [u8; MAPPING_LEN] {
-        let mut bytes = [0; _];
+        let mut bytes = [0; MAPPING_LEN];
         bytes[..8].copy_from_slice(&self.convert::<8>(&mapping.offset.to_le_bytes()));
         bytes[8..].copy_from_slice(&self.encode_range(mapping.range));
         bytes

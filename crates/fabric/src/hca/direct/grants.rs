@@ -125,7 +125,7 @@ impl Grants {
             is_over_udp: route.global.is_some_and(|global| global.over_udp),
             is_watched: owner.is_explained,
             is_sole_claimant: !target.is_ud() && target.rq.srq().is_none(),
-            padding: [0; _],
+            padding: Default::default(),
         };
         let counter = channel.map(|channel| duplicate(&channel.shared.counter.socket));
         let files = [owner.arena.queues.file(), owner.memory.file()].map(duplicate);

@@ -206,7 +206,7 @@ impl Exports {
             count: pieces.len() as u64,
             alignment: pieces.iter().map(|piece| piece.page_size).fold(1, u64::max),
             is_writable: piece.is_writable,
-            padding: [0; _],
+            padding: Default::default(),
         };
         Ok(Message::reply(&opened).with_descriptors([duplicate(file)?]))
     }

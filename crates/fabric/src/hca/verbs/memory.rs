@@ -186,7 +186,7 @@ pub fn open_dm(
     let (owner, allocator) = process::adapters_own(objects)?;
     let pages = match objects.dm.holds.get(existing) {
         Some(pages) => pages.clone(),
-        None if name != [0; _] => objects.dm.open_named(&allocator, name, length)?,
+        None if name != [0; 64] => objects.dm.open_named(&allocator, name, length)?,
         None => {
             let room = objects.registry.profile(home.adapter).limits.max_dm_size;
             objects.dm.allocate(&allocator, home.adapter, length, room)?

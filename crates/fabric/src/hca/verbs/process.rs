@@ -36,7 +36,7 @@ pub fn attach(
         wanted: Default::default(),
         strictness: request.strictness,
         wants_addresses: false,
-        padding: [0; _],
+        padding: Default::default(),
     };
     mrs.keys.take_hazard_page();
     processes.insert(handle, process);

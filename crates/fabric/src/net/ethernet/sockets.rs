@@ -12,7 +12,7 @@ use softib_wire::{Gid, GlobalRoute, Qpn};
 
 use super::endpoint::Endpoint;
 use super::namespace::Namespace;
-use super::system::{self, BATCH, Buffers, Run};
+use super::system::{self, BATCH, BUFFER_LEN, Buffers, Run};
 use crate::net::subnet::{HostAddress, PortId, Subnet};
 use crate::poller::{Poller, Source};
 
@@ -229,8 +229,10 @@ impl Sockets {
     /// Give the batch back to [`Sockets::recycle`].
     pub fn receive(&mut self, number: u64, now: Instant) -> Option<Batch> {
         let endpoint = self.endpoints.get(&number)?;
-        let buffers =
-            self.buffers.take().or_else(|| vec![[0; _]; BATCH].into_boxed_slice().try_into().ok());
+        let buffers = self
+            .buffers
+            .take()
+            .or_else(|| vec![[0; BUFFER_LEN]; BATCH].into_boxed_slice().try_into().ok());
         let mut buffers = buffers?;
         let runs = system::receive(&endpoint.socket, &mut buffers).unwrap_or_default();
         self.spinner.note_work(now);

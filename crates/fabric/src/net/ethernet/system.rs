@@ -115,7 +115,8 @@ pub fn send(socket: &OwnedFd, runs: &[Run], mut bytes: &[u8]) -> Result<usize> {
     })
 }
 
-pub type Buffers = [[u8; 1 << 16]; BATCH];
+pub type Buffers = [[u8; BUFFER_LEN]; BATCH];
+pub const BUFFER_LEN: usize = 1 << 16;
 
 /// Fills some of the buffers with a run each.
 pub fn receive(socket: &OwnedFd, buffers: &mut Buffers) -> Result<[Option<Run>; BATCH]> {

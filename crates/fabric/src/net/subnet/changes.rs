@@ -39,7 +39,7 @@ impl News {
     pub fn is_empty(&self) -> bool {
         let events = self.events.len() + self.switch_events.len();
         let lists = [events, self.traps.len(), self.retraining.len(), self.readdressed.len()];
-        lists == [0; _] && !(self.routes_changed || self.links_changed || self.nodes_changed)
+        lists == [0; 4] && !(self.routes_changed || self.links_changed || self.nodes_changed)
     }
 }
 
@@ -56,7 +56,7 @@ pub fn notice(number: u16, producer: u8, issuer: Lid, details: &[u8]) -> Notice 
         trap::BAD_MKEY.. => SECURITY,
         _ => SUBNET_MANAGEMENT,
     };
-    let mut notice = [0; _];
+    let mut notice = [0; mad::notice::LEN];
     GENERIC.set(&mut notice, true);
     KIND.set(&mut notice, kind);
     PRODUCER.set(&mut notice, producer);
@@ -193,7 +193,7 @@ impl Subnet {
         );
         let global = route.global.unwrap_or_default();
         let source = u32::from(route.service_level) << 28 | qps[0].get();
-        let details: [&[u8]; _] = [
+        let details: [&[u8]; 8] = [
             &[0; 2],
             &route.source.0.to_be_bytes(),
             &route.destination.0.to_be_bytes(),

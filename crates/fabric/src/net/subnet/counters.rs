@@ -87,7 +87,7 @@ impl Port {
     }
 
     pub fn bytes_at_level(&self, way: Way, level: usize) -> u64 {
-        let levels = self.details().map_or([0; _], |details| details.by_level[way as usize]);
+        let levels = self.details().map_or([0; 16], |details| details.by_level[way as usize]);
         let total = [self.counters.sent_bytes, self.counters.received_bytes][way as usize];
         if level == 0 { levels.into_iter().fold(total, u64::saturating_sub) } else { levels[level] }
     }

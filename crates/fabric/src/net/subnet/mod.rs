@@ -332,7 +332,7 @@ impl Subnet {
             origin_port: (self.topology.origin)
                 .filter(|origin| origin.node == adapter.index())
                 .map_or(0, |origin| origin.port),
-            padding: [0; _],
+            padding: Default::default(),
         }
     }
 }

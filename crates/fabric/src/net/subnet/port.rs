@@ -18,7 +18,7 @@ pub const PORT_MTU: Mtu = Mtu::B4096;
 /// The entries in the P_Key table of each outer port of a switch.
 pub(super) const ENFORCEMENT_CAPACITY: usize = 32;
 const UNWRITTEN_PKEYS: [Pkey; ENFORCEMENT_CAPACITY] = {
-    let mut table = [Pkey(0); _];
+    let mut table = [Pkey(0); ENFORCEMENT_CAPACITY];
     table[0] = Pkey::DEFAULT;
     table
 };
@@ -54,7 +54,7 @@ impl Port {
         let plan = node.ports[usize::from(number)];
         let is_switch = node.kind == NodeKind::Switch;
         let is_end = is_switch == (number == 0);
-        let mut info = [0; _];
+        let mut info = [0; size_of::<Block>()];
         let mut set = |values: &[(Field, u64)]| {
             values.iter().for_each(|&(field, value)| field.set(&mut info, value));
         };
@@ -205,7 +205,7 @@ impl Port {
             lmc: self.get(LMC) as u8,
             sm_service_level: self.get(SM_SL) as u8,
             subnet_timeout: self.get(SUBNET_TIMEOUT) as u8,
-            padding: [0; _],
+            padding: Default::default(),
         }
     }
 }

@@ -21,7 +21,7 @@ pub struct Switch {
 
 impl Switch {
     pub(super) fn new(has_enhanced_port_0: bool) -> Self {
-        let mut info = [0; _];
+        let mut info = [0; switch_info::LEN];
         switch_info::ENHANCED_PORT_0.set(&mut info, has_enhanced_port_0);
         switch_info::ENFORCEMENT_CAPACITY.set(&mut info, ENFORCEMENT_CAPACITY as u64);
         switch_info::ENFORCES_INBOUND.set(&mut info, true);
@@ -68,7 +68,7 @@ impl Switch {
 
     /// `group` says which sixteen ports are meant.
     pub fn multicast_block(&self, block: u16, group: u8) -> Block {
-        let mut masks = [0; _];
+        let mut masks = [0; size_of::<Block>()];
         for (lid, bytes) in Self::multicast_lids(block).zip(masks.as_chunks_mut().0) {
             *bytes =
                 self.multicast.get(&lid).map_or(0, |mask| mask[usize::from(group)]).to_be_bytes();

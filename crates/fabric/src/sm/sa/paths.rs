@@ -1,8 +1,8 @@
 //! Path records, which come from following the tables as a packet would.
 
+use softib_wire::mad::Refusal;
 use softib_wire::mad::sa::path_record::*;
 use softib_wire::mad::sa::{RATES, member_record};
-use softib_wire::mad::{Field, Refusal};
 use softib_wire::{Gid, Lid, Pkey};
 
 use super::View;
@@ -152,7 +152,7 @@ fn between(
 
 fn to_group(subnet: &Subnet, from: &Entry, group: &[u8]) -> [u8; LEN] {
     use member_record as member;
-    let shared: [(Field, Field); _] = [
+    let shared = [
         (DESTINATION_LID, member::LID),
         (FLOW_LABEL, member::FLOW_LABEL),
         (HOP_LIMIT, member::HOP_LIMIT),

@@ -144,7 +144,7 @@ impl Auditor {
             lock(&self.targets).restore_region(self, key);
         }
         let is_at_risk = |&(WorkQueue { handle, is_receive }, user): &(WorkQueue, User)| {
-            let question = QueryUse { queue: handle, is_receive, padding: [0; _] };
+            let question = QueryUse { queue: handle, is_receive, padding: Default::default() };
             user.arrivals.is_none_or(|then| then == arrivals)
                 && connection.call(&question).unwrap_or(false)
         };

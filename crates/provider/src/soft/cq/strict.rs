@@ -61,7 +61,12 @@ impl SoftCq {
             {
                 let is_receive = entry.completion.kind.is_receive();
                 let wqe_index = entry.wqe_index;
-                asked.push(Revealed { qp: queues.handle, wqe_index, is_receive, padding: [0; _] });
+                asked.push(Revealed {
+                    qp: queues.handle,
+                    wqe_index,
+                    is_receive,
+                    padding: Default::default(),
+                });
                 entry.completion.flags -= CompletionFlags::HIDDEN;
                 completions.push(&mut entry.completion);
             }
