@@ -16,6 +16,10 @@ pub const ROOT_PREFIX: &str = ".softib-root-";
 /// Until then, no descriptor and no working folder can be a stand-in.
 static HAS_MET_STAND_INS: AtomicBool = AtomicBool::new(false);
 
+/// The program walks the stand-ins by their real names, as `find /tmp` or `rm -r` of a fabric's folder
+/// does. It means those files themselves, and must not be led out of them into the real `/sys`.
+static WALKS_REAL_NAMES: AtomicBool = AtomicBool::new(false);
+
 #[used]
 #[unsafe(link_section = ".init_array")]
 static AT_START: extern "C" fn() = check_working_folder;
@@ -34,6 +38,17 @@ pub fn meet_stand_ins() {
 
 pub fn has_met_stand_ins() -> bool {
     HAS_MET_STAND_INS.load(Relaxed)
+}
+
+/// Whether the path ends at the folder that stands for `/`, which every walk from above passes.
+#[inline]
+pub fn names_a_root(path: &CStr) -> bool {
+    let mut parts = path.to_bytes().rsplit(|&byte| byte == b'/');
+    parts.find(|part| !part.is_empty()).is_some_and(|it| it.starts_with(ROOT_PREFIX.as_bytes()))
+}
+
+pub fn walk_real_names() {
+    WALKS_REAL_NAMES.store(true, Relaxed);
 }
 
 fn find(bytes: &[u8], wanted: &str) -> Option<usize> {
@@ -114,7 +129,11 @@ pub fn absolute<'a>(folder: c_int, path: &'a CStr, buffer: &'a mut [u8]) -> Opti
         return Some(Absolute { path, is_from_stand_in: false });
     }
     let base = folder_path(folder, buffer)?;
-    let start = start_in_stand_in(base);
+    // Programs get the real `/` and `/dev`, so one that is in their stand-ins came by the real name.
+    let start = start_in_stand_in(base).filter(|&start| {
+        let place = str::from_utf8(&base[start..]).unwrap_or_default();
+        !WALKS_REAL_NAMES.load(Relaxed) && !matches!(concern(place), Concern::None)
+    });
     let end = base.len() + 1 + path.len();
     write!(buffer.get_mut(end - 1 - path.len()..end)?, "/{path}").ok()?;
     let path = str::from_utf8(&buffer[start.unwrap_or(0)..end]).ok()?;

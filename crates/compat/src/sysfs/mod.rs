@@ -123,6 +123,10 @@ unsafe fn forward(call: Call, arguments: Arguments, shape: Shape) -> isize {
     // SAFETY: the path is null or terminated, and the rest is passed on to the caller.
     unsafe {
         match (!path.is_null()).then(|| CStr::from_ptr(path)) {
+            Some(path) if candidates::names_a_root(path) && !INSIDE.get() => {
+                candidates::walk_real_names();
+                call.with(arguments)
+            }
             Some(path) if candidates::is_worth_a_look(path) => {
                 call_redirected(call, arguments, shape, path)
             }
