@@ -7,12 +7,14 @@ import os
 import secrets
 import signal
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from typing import Any, Literal, Union
 
 Word = Union[str, int, "os.PathLike[str]"]
+
+_FOLDER_VARIABLES = ("SOFTIB_DIR", "XDG_RUNTIME_DIR", "TMPDIR")
 
 # The fabric ends when this shell's input does, so it cannot outlive a test run that is killed.
 _HOLDER = """
@@ -47,6 +49,15 @@ def _options(**values: object) -> list[str]:
     ]
 
 
+def _words(words: Sequence[Word]) -> list[str]:
+    if isinstance(words, str):
+        raise TypeError(f"expected a list of words, such as {words.split()!r}, and not one string")
+    for word in words:
+        if not isinstance(word, (str, int, os.PathLike)):
+            raise TypeError(f"{word!r} is not a word; give each word as an argument of its own")
+    return [os.fsdecode(word) if isinstance(word, os.PathLike) else str(word) for word in words]
+
+
 def _signal_group(process: subprocess.Popen[str], number: int) -> None:
     if process.poll() is None:
         with suppress(ProcessLookupError):
@@ -72,10 +83,12 @@ class Fabric:
         self.name = f"python-{secrets.token_hex(6)}"
         """What `softib --fabric` takes."""
         self._executable = executable()
+        # A test may go on to change TMPDIR or its working folder, which must not lose the fabric.
+        self._folder = os.path.abspath(next(filter(None, map(os.getenv, _FOLDER_VARIABLES)), "/tmp"))
         self._programs: list[subprocess.Popen[str]] = []
         shape = _options(hosts=hosts, topology=topology, adapter=adapter, link_layer=link_layer)
         self._holder = self._spawn(
-            ["sh", "-c", _HOLDER, self._executable, self.name, *shape, *options], subprocess.PIPE
+            ["sh", "-c", _HOLDER, self._executable, self.name, *shape, *_words(options)], subprocess.PIPE
         )
         assert self._holder.stdout
         if not self._holder.stdout.readline():
@@ -101,15 +114,17 @@ class Fabric:
         host: str | None = None,
         explain: bool = False,
         strict: bool | int = False,
+        env: Mapping[str, str] | None = None,
         options: Sequence[str] = (),
     ) -> subprocess.Popen[str]:
         """Starts a program in the background, with its output in pipes.
 
-        `host` is `--node`, and `strict` may be a seed. Give any other options of `softib run`
-        in `options`.
+        `host` is `--node`, and `strict` may be a seed. `env` has variables to add to this
+        process's own. Give any other options of `softib run` in `options`.
         """
         flags = _options(node=host, explain=explain, strict=strict)
-        program = self._spawn(self._line("run", *flags, *options, "--", *command))
+        line = self._line("run", *flags, *_words(options), "--", *command)
+        program = self._spawn(line, env=env)
         self._programs.append(program)
         return program
 
@@ -119,6 +134,7 @@ class Fabric:
         host: str | None = None,
         explain: bool = False,
         strict: bool | int = False,
+        env: Mapping[str, str] | None = None,
         options: Sequence[str] = (),
         check: bool = True,
         timeout: float | None = 60,
@@ -128,14 +144,14 @@ class Fabric:
         It raises `CommandError` if the program fails, unless `check` is false. After `timeout`
         seconds it kills the program and raises `subprocess.TimeoutExpired`.
         """
-        program = self.start(*command, host=host, explain=explain, strict=strict, options=options)
+        program = self.start(*command, host=host, explain=explain, strict=strict, env=env, options=options)
         try:
             return self._finish(program, check, timeout)
         finally:
             _signal_group(program, signal.SIGKILL)
 
     @contextmanager
-    def fault(self, kind: str, target: str, **settings: object) -> Iterator[int]:
+    def fault(self, kind: str, target: str | None = None, **settings: object) -> Iterator[int]:
         """Injects a fault for the length of a `with` block, and gives its id.
 
         The arguments are those of `softib fault add`. Write the setting `for` as `for_`.
@@ -144,7 +160,7 @@ class Fabric:
             f"{name.rstrip('_')}={str(value).lower() if isinstance(value, bool) else value}"
             for name, value in settings.items()
         ]
-        number = int(self._ask("fault", "add", "--", kind, target, *words))
+        number = int(self._ask("fault", "add", "--", kind, *([] if target is None else [target]), *words))
         try:
             yield number
         finally:
@@ -163,15 +179,17 @@ class Fabric:
     def _line(self, action: str, *words: Word) -> list[str]:
         if self._holder.returncode is not None:
             raise ValueError("the fabric has been closed")
-        return [self._executable, action, "--fabric", self.name, *map(str, words)]
+        return [self._executable, action, "--fabric", self.name, *_words(words)]
 
     def _ask(self, action: str, *words: Word) -> str:
         return self._finish(self._spawn(self._line(action, *words)), check=True).stdout
 
-    @staticmethod
-    def _spawn(line: list[str], stdin: int = subprocess.DEVNULL) -> subprocess.Popen[str]:
+    def _spawn(
+        self, line: list[str], stdin: int = subprocess.DEVNULL, env: Mapping[str, str] | None = None
+    ) -> subprocess.Popen[str]:
         return subprocess.Popen(
             line,
+            env={**os.environ, **(env or {}), "SOFTIB_DIR": self._folder},
             stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -39,6 +39,27 @@ def test_words_stay_words_and_zero_is_a_seed(softib_fabric):
     assert done.stdout == "$(a) 'b' 0\n"
 
 
+def test_a_fault_may_have_no_target(softib_fabric):
+    with softib_fabric.fault("fail-call", verb="ibv_open_device", errno="EMFILE"):
+        assert softib_fabric.run("ibv_devinfo", check=False).returncode != 0
+
+
+def test_variables_reach_the_program_and_do_not_lose_the_fabric(softib_fabric, monkeypatch, tmp_path):
+    monkeypatch.setenv("SOFTIB_DIR", str(tmp_path))
+    with softib_fabric.fault("link-down", "softib0:1"):
+        done = softib_fabric.run("sh", "-c", "echo $WORD; ibv_devinfo", env={"WORD": "a", "TMPDIR": "/"})
+    assert done.stdout.startswith("a\n") and "PORT_DOWN" in done.stdout
+
+
+def test_words_that_are_joined_or_nested_are_refused(softib_fabric):
+    with pytest.raises(TypeError, match=r"\['--sm', 'none'\]"):
+        softib.Fabric(options="--sm none")
+    with pytest.raises(TypeError, match="not one string"):
+        softib_fabric.run("true", options="--explain")
+    with pytest.raises(TypeError, match="an argument of its own"):
+        softib_fabric.run(["ibv_devinfo", "-v"])
+
+
 def test_failures_say_why(softib_fabric):
     with pytest.raises(softib.CommandError, match="nowhere.toml.*No such file"):
         softib.Fabric(topology="nowhere.toml")
