@@ -139,6 +139,58 @@ fn a_program_that_cannot_run_gets_one_line() {
 }
 
 #[test]
+fn a_newcomers_slip_gets_the_right_words() {
+    let sandbox = Sandbox::new();
+    fs::copy("/bin/true", sandbox.path().join("my-test")).unwrap();
+    let refuse = |line: &str, code, cause| {
+        let words: Vec<_> = line.split(' ').collect();
+        assert_refused(sandbox.softib(&words).env("PATH", "/usr/bin"), code, cause);
+    };
+    refuse("run -- my-test", 127, r#"did you mean "./my-test"?"#);
+    refuse("run -- ibnetdiscover", 127, r#"did you mean "/usr/sbin/ibnetdiscover"?"#);
+    refuse("run --strict 7 -- true", 127, "write --strict=7");
+    refuse("run --node host2 -- true", 125, "was not started with --hosts");
+}
+
+#[test]
+fn a_program_on_one_fabric_can_stop_another() {
+    let sandbox = Sandbox::new();
+    let script = r#""$0" up --fabric inner
+        "$0" run --fabric inner -- sh -c 'ibv_devinfo; ls /sys/class/infiniband/*/ /dev/infiniband'
+        "$0" down --fabric inner"#;
+    stdout(&mut sandbox.run(&["--private"], &["sh", "-ec", script, SOFTIB]));
+    assert!(!sandbox.root().join("inner").exists());
+}
+
+/// What `find` visits, `rm -r` would remove.
+#[test]
+fn a_walk_of_a_fabrics_folder_stays_inside_it() {
+    let sandbox = Sandbox::with_fabric();
+    stdout(&mut sandbox.run(&[], &["sh", "-c", "ls /sys/class/infiniband/*/ /dev/infiniband"]));
+    for script in [
+        "cd $0/device-files && find . -printf '%p %i\\n'",
+        "cd $0/device-files/.softib-root-* && stat -c '%n %i' dev",
+    ] {
+        let fabric = sandbox.fabric().display().to_string();
+        let real = stdout(sandbox.command("sh").args(["-c", script, &fabric]));
+        assert!(real.contains("dev "), "{real}");
+        assert_eq!(stdout(&mut sandbox.run(&[], &["sh", "-c", script, &fabric])), real);
+    }
+}
+
+#[test]
+fn every_example_is_listed_and_printed() {
+    let sandbox = Sandbox::new();
+    let listed = stdout(&mut sandbox.softib(&["example"]));
+    for file in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/examples")).unwrap().flatten() {
+        let name = file.file_name().into_string().unwrap();
+        assert!(listed.contains(&name), "{listed}");
+        let printed = stdout(&mut sandbox.softib(&["example", &name]));
+        assert_eq!(printed, fs::read_to_string(file.path()).unwrap());
+    }
+}
+
+#[test]
 fn an_unusable_runtime_folder_gets_one_line() {
     let sandbox = Sandbox::new();
     let refuse = |name: &str, cause: &str| {
@@ -196,7 +248,7 @@ fn down_removes_nothing_that_a_daemon_did_not_make() {
 #[test]
 fn env_puts_a_shell_on_the_fabric_and_keeps_its_text_as_text() {
     let sandbox = Sandbox::new();
-    assert_refused(&mut sandbox.softib(&["env"]), 1, "`softib up` must come first");
+    assert_refused(&mut sandbox.softib(&["env"]), 1, "`softib up` starts one");
     stdout(&mut sandbox.softib(&["up"]));
     let odd = "/it's $(false) `here`";
     let script = r#"eval "$("$0" env)"; eval "$("$0" env)"; ibv_devices; echo "$LD_LIBRARY_PATH""#;

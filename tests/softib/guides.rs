@@ -45,8 +45,6 @@ fn follow(page: &str) {
     let script = steps.iter().map(|(command, _)| format!("echo {MARK}\n{command}\n"));
     let script = format!("exec 2>&1\n{}", String::from_iter(script));
     let sandbox = Sandbox::new();
-    std::os::unix::fs::symlink(repository.join("examples"), sandbox.path().join("examples"))
-        .unwrap();
     let programs = Path::new(SOFTIB).parent().unwrap().display();
     let path = format!("{programs}:{}:/usr/sbin", std::env::var("PATH").unwrap());
     let output = sandbox.command("bash").args(["-ec", &script]).env("PATH", path).output().unwrap();

@@ -192,6 +192,11 @@ pub enum Action {
         #[arg(long)]
         path: Option<DataPath>,
     },
+    /// List the example programs of the guides, or print one
+    Example {
+        #[arg(value_name = "FILE", value_parser = crate::examples::names())]
+        name: Option<String>,
+    },
     /// Print a script that teaches a shell to complete softib's commands
     Completions { shell: clap_complete::Shell },
     /// Print a manual page, in the format that man reads
@@ -298,7 +303,9 @@ fn host_count(text: &str) -> Result<HostCount, String> {
     match text.parse() {
         Ok(count @ 1..=MAX_HOSTS) => Ok(HostCount(Some(count))),
         _ if text == "all" => Ok(HostCount(None)),
-        _ => Err(format!("expected `all`, or a number from 1 to {MAX_HOSTS}")),
+        _ => Err(format!(
+            "expected `all`, or a number from 1 to {MAX_HOSTS}; --node chooses a host by name"
+        )),
     }
 }
 

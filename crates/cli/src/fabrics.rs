@@ -83,7 +83,9 @@ impl Place {
             flock(&lock, LockExclusive).context(format!("cannot lock the folder {root:?}"))?;
             Ok((root, lock))
         };
-        lock().map_err(|error| anyhow::anyhow!("{error:#}; set SOFTIB_DIR to use another"))
+        lock().map_err(|error| {
+            anyhow::anyhow!("{error:#}; set SOFTIB_DIR to another folder, one that exists")
+        })
     }
 
     /// Reaches a fabric that is running.

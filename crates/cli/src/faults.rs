@@ -20,8 +20,7 @@ pub fn help() -> String {
     format!(
         "Kinds:\n{kinds}\nAny kind takes:\n  at=TIME, after_packets=N or after_requests=N   when \
          it starts\n  matching=send|write|read|atomic|response|management\n  for=TIME, times=N   \
-         when it ends, if it is one that lasts\n  seed=N\n\nExample:\n  softib fault add loss \
-         softib0:1 probability=1% for=10s"
+         when it ends, if it is one that lasts\n  seed=N"
     )
 }
 

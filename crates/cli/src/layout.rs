@@ -4,11 +4,12 @@ use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use softib_adapters::Models;
 use softib_device::protocol::ReportLayout;
 use softib_fabric::status::Layout;
 use softib_fabric::{Options, Roce};
+use softib_hosts::Cluster;
 use softib_provider::Provider;
 use softib_provider::soft::{Connection, Soft};
 use softib_topology::Topology;
@@ -103,6 +104,11 @@ pub fn join(
 }
 
 pub fn check_node(folder: &Path, node: Option<&str>) -> Result<()> {
-    node.map(|node| Soft::new(folder.into(), false).on_host(node).devices()).transpose()?;
-    Ok(())
+    let Some(node) = node else { return Ok(()) };
+    match Soft::new(folder.into(), false).on_host(node).devices() {
+        Err(error) if Cluster::reach(folder)?.is_none() => {
+            bail!("{error}; this fabric was not started with --hosts")
+        }
+        found => Ok(found.map(drop)?),
+    }
 }

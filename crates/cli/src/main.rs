@@ -10,6 +10,7 @@ mod daemon;
 mod doctor;
 mod environment;
 mod events;
+mod examples;
 mod fabrics;
 mod faults;
 mod graph;
@@ -30,7 +31,7 @@ use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::FromArgMatches;
 use softib_hosts::Cluster;
 
@@ -94,7 +95,7 @@ fn act(action: Action, out: &mut impl Write) -> Result<ExitCode> {
         Action::Status { fabric, json } => status::show(&fabric.place(), json, out)?,
         Action::Env { fabric, options } => {
             let place = fabric.place();
-            let (folder, _) = place.connect().context("`softib up` must come first")?;
+            let (folder, _) = place.connect()?;
             layout::check_node(&folder, options.node.as_deref())?;
             environment::print(
                 environment::variables(&folder, &libraries::unpack(&place)?, &options),
@@ -102,6 +103,7 @@ fn act(action: Action, out: &mut impl Write) -> Result<ExitCode> {
             )?;
         }
         Action::Bench { path } => bench::lead(path, out)?,
+        Action::Example { name } => examples::show(name.as_deref(), out)?,
         Action::Completions { shell } => manual::print_completions(shell, out)?,
         Action::Man { folder: Some(folder), .. } => manual::write_pages(&folder)?,
         Action::Man { command, folder: None } => manual::print_page(&command, out)?,

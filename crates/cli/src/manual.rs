@@ -12,7 +12,7 @@ use crate::arguments::Arguments;
 const EXAMPLES: &[&str] = &[
     "run -- ibv_devinfo",
     "run --private --strict -- make test",
-    "run --hosts 2 -- mpirun --host host0,host1 ./job",
+    "run --hosts 2 -- ssh host1 ibv_devinfo",
     "up --hosts 4 --adapter connectx-6",
     "down",
     "status --json",
@@ -35,6 +35,7 @@ const EXAMPLES: &[&str] = &[
     "routes --topology fat-tree:16 host0 host15",
     "routes --topology fat-tree:64 --pattern all-to-all",
     "bench --path packet",
+    "example echo.c > echo.c",
     "completions bash > ~/.local/share/bash-completion/completions/softib",
     "man run | man -l -",
 ];

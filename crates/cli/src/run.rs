@@ -1,6 +1,6 @@
 //! `softib run`.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
@@ -70,7 +70,7 @@ pub fn run(
             let status = cluster.run(&host, command, variables);
             return match (status, job.zip(connection)) {
                 (Ok(status), Some((job, connection))) => job.finish(code_of(status), &connection),
-                (status, _) => relayed(status),
+                (status, _) => relayed(status, || hint(program, &options)),
             };
         }
     };
@@ -83,24 +83,44 @@ pub fn run(
             Err(error) => error,
         },
     };
-    eprintln!("softib: cannot run {program:?}: {error}");
-    Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_EXECUTABLE }))
+    let (code, hint) = match error.kind() {
+        ErrorKind::NotFound => (NOT_FOUND, hint(program, &options)),
+        _ => (NOT_EXECUTABLE, String::new()),
+    };
+    eprintln!("softib: cannot run {program:?}: {error}{hint}");
+    Ok(code.into())
+}
+
+/// What the user may have meant by a program that is not there, to end the message with.
+fn hint(program: &OsStr, options: &ProgramOptions) -> String {
+    let seed = program.to_str().and_then(|word| word.parse::<u64>().ok());
+    if let (Some(seed), Some(None)) = (seed, options.strict) {
+        return format!("; if that is a seed, write --strict={seed}");
+    }
+    // Debian has the diagnostics in /usr/sbin, which only root's PATH lists.
+    let elsewhere = [".", "/usr/sbin"].map(|folder| Path::new(folder).join(program));
+    let is_bare = !program.as_encoded_bytes().contains(&b'/');
+    let found = elsewhere.iter().find(|path| is_bare && which::which(path).is_ok());
+    found
+        .filter(|_| which::which(program).is_err())
+        .map_or(String::new(), |path| format!("; did you mean {path:?}?"))
 }
 
 fn code_of(status: ExitStatus) -> u8 {
     status.code().unwrap_or(SIGNALLED + status.signal().unwrap_or(0)) as u8
 }
 
-fn relayed(outcome: Result<ExitStatus>) -> Result<ExitCode> {
+fn relayed(outcome: Result<ExitStatus>, hint: impl FnOnce() -> String) -> Result<ExitCode> {
     let error = match outcome {
         Ok(status) => return Ok(code_of(status).into()),
         Err(error) => error,
     };
-    let code = match error.downcast_ref::<softib_device::Error>().map(|refusal| refusal.errno) {
-        Some(Errno::NOENT) => NOT_FOUND,
-        Some(Errno::ACCESS | Errno::NOEXEC) => NOT_EXECUTABLE,
-        _ => return Err(error),
-    };
-    eprintln!("softib: {error:#}");
+    let (code, hint) =
+        match error.downcast_ref::<softib_device::Error>().map(|refusal| refusal.errno) {
+            Some(Errno::NOENT) => (NOT_FOUND, hint()),
+            Some(Errno::ACCESS | Errno::NOEXEC) => (NOT_EXECUTABLE, String::new()),
+            _ => return Err(error),
+        };
+    eprintln!("softib: {error:#}{hint}");
     Ok(code.into())
 }

@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 
 use super::softib;
-use crate::support::{Running, SOFTIB, Sandbox, eventually, start_pair, start_pair_on, text};
+use crate::support::{Running, Sandbox, eventually, start_pair, start_pair_on, text};
 
 /// 8 tries of 67 ms.
 const STREAM: &str = "ib_write_bw -F -u 14 -n 20000 -s 4096";
@@ -63,25 +63,4 @@ fn traffic_goes_round_a_spine_that_is_removed() {
     softib(&sandbox, "fault add node-remove spine1");
     let [_server, client] = pair;
     assert!(text(&client.finish().stderr).contains("Failed status 12"));
-}
-
-#[test]
-fn the_guides_failover_script_passes() {
-    let guide = include_str!("../../../docs/ci.md");
-    let script =
-        guide.split_once("```sh\n").and_then(|(_, rest)| rest.split_once("```")).unwrap().0;
-    let ports = [(); 2].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
-    let [first, second] = ports.map(|socket| socket.local_addr().unwrap().port().to_string());
-    let script = format!(
-        "softib() {{ \"$SOFTIB\" \"$@\"; }}\n{}",
-        script.replace("18601", &first).replace("18602", &second)
-    );
-    let sandbox = Sandbox::new();
-    let output =
-        Running::start(sandbox.run(&["--private"], &["sh", "-c", &script]).env("SOFTIB", SOFTIB))
-            .finish();
-    assert!(
-        output.status.success() && text(&output.stderr).contains("Failed status 12"),
-        "{output:?}"
-    );
 }

@@ -48,9 +48,10 @@ impl Connection {
         let socket = folder::open_private(folder)
             .and_then(|folder| protocol::connect(folder).map_err(Error::during("reach the fabric")))
             .map_err(|error| match error.errno {
-                errno @ (Errno::NOENT | Errno::CONNREFUSED) => {
-                    Error::new(errno, format!("no fabric is running in {folder:?}"))
-                }
+                errno @ (Errno::NOENT | Errno::CONNREFUSED) => Error::new(
+                    errno,
+                    format!("no fabric is running in {folder:?}; `softib up` starts one"),
+                ),
                 _ => error,
             })?;
         let buffer = Some(vec![0; protocol::MAX_MESSAGE_LEN]);
