@@ -1,4 +1,4 @@
-//! Giving memory back to the kernel, which for gigabytes takes too long for the daemon's own thread.
+//! Giving memory back to the kernel. For gigabytes, that takes too long for the daemon's own thread.
 
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
@@ -59,4 +59,11 @@ pub fn empty_arena(arena: Arena) {
         rustix::io::retry_on_intr(|| rustix::fs::flock(file, FlockOperation::LockExclusive))?;
         rustix::fs::fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, len)
     });
+}
+
+/// By itself glibc gives back only the end of its heap, which one lasting object is enough to hold.
+#[allow(unsafe_code, reason = "rustix does not wrap the allocator")]
+pub fn trim_heap() {
+    // SAFETY: it touches only memory that is free.
+    unsafe { libc::malloc_trim(0) };
 }

@@ -5,6 +5,9 @@ use std::hash::Hash;
 use rustc_hash::FxHashMap;
 use softib_device::{Errno, Error, Result};
 
+/// The room that an emptied table keeps. A fabric may outlive its largest job by weeks.
+const KEPT_CAPACITY: usize = 16;
+
 /// It cannot be indexed. One daemon serves every program, so a handle that has gone stale must
 /// fail the operation that used it, and not end the fabric.
 pub struct Table<H, T>(FxHashMap<H, T>);
@@ -60,7 +63,11 @@ impl<H: Copy + Eq + Hash, T> Table<H, T> {
     }
 
     pub fn remove(&mut self, handle: H) -> Option<T> {
-        self.0.remove(&handle)
+        let object = self.0.remove(&handle);
+        if self.0.is_empty() {
+            self.0.shrink_to(KEPT_CAPACITY);
+        }
+        object
     }
 
     pub fn len(&self) -> usize {

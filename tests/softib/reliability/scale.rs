@@ -4,13 +4,21 @@
 
 use super::{assert_nothing_is_left, run_case};
 use crate::c_build::{compile, figures};
-use crate::support::Sandbox;
+use crate::support::{Sandbox, eventually, process_figure};
+
+/// What the daemon may keep of its heap once a job has gone.
+const KEPT_KIB: u64 = 3072;
 
 fn figure(program: &str, case: &str, count: u32, name: &str) -> f64 {
     let sandbox = Sandbox::with_fabric();
+    let daemon = sandbox.status().pid;
+    let heap_before = process_figure(daemon, "RssAnon");
     let mut command = sandbox.run(&[], &[program, case]);
     let printed = run_case(&sandbox, command.env("COUNT", count.to_string()));
     assert_nothing_is_left(&sandbox);
+    eventually("the daemon gives its memory back", || {
+        process_figure(daemon, "RssAnon") <= heap_before + KEPT_KIB
+    });
     assert!(sandbox.status().direct_messages >= count.into());
     figures(&printed)[name]
 }

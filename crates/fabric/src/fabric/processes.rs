@@ -167,6 +167,9 @@ impl Fabric {
         {
             self.follow_interfaces();
         }
+        if self.sights.is_empty() {
+            crate::reclaim::trim_heap();
+        }
         Poll::Ready(())
     }
 }

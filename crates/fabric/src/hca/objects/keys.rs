@@ -107,7 +107,7 @@ impl LiveMr {
 
 pub struct Keys {
     table: KeyTable,
-    live: FxHashMap<u32, LiveMr>,
+    live: Table<u32, LiveMr>,
     /// The latest key of each region and window, whose slot is its own for as long as it exists.
     keys: Table<Handle, u32>,
     /// The last key of each free slot.
@@ -127,7 +127,7 @@ impl Keys {
     pub fn new(is_open_to_strangers: bool) -> Result<Self> {
         Ok(Self {
             table: KeyTable::create()?,
-            live: FxHashMap::default(),
+            live: Table::default(),
             keys: Table::default(),
             free: VecDeque::new(),
             slots: 1,
@@ -180,11 +180,11 @@ impl Keys {
 
     /// What the key of an MR or MW leads to, unless it has been withdrawn.
     pub fn get(&self, object: Handle) -> Option<&LiveMr> {
-        self.live.get(self.keys.get(object)?)
+        self.live.get(*self.keys.get(object)?)
     }
 
     pub fn with_key(&self, key: u32) -> Option<&LiveMr> {
-        self.live.get(&key)
+        self.live.get(key)
     }
 
     /// The region that grants this access, and the address of `range` in its process.
@@ -195,7 +195,7 @@ impl Keys {
         range: Sge,
         needs: Access,
     ) -> Result<(&LiveMr, u64), Refusal> {
-        let live = self.live.get(&range.key).ok_or_else(|| {
+        let live = self.live.get(range.key).ok_or_else(|| {
             let record = self.records.as_ref().and_then(|records| records.get(&range.key));
             record.map_or(Refusal::Unknown, |&(mr, ending)| Refusal::Ended(mr, ending))
         })?;
@@ -225,8 +225,8 @@ impl Keys {
         let hit = self.live.iter_mut().filter(|(_, live)| is_hit(live));
         hit.map(|(key, live)| {
             live.is_unmapped = true;
-            self.table.withdraw(*key);
-            (*key, live.mr)
+            self.table.withdraw(key);
+            (key, live.mr)
         })
         .collect()
     }
@@ -301,7 +301,7 @@ impl Keys {
     /// Starts no more uses of the object's key, and does not wait for those under way.
     pub fn close(&mut self, object: Handle) {
         let key = self.key_of(object);
-        let Some(LiveMr { mr, is_unmapped, .. }) = self.live.remove(&key) else { return };
+        let Some(LiveMr { mr, is_unmapped, .. }) = self.live.remove(key) else { return };
         self.table.withdraw(key);
         if let Some(records) = &mut self.records {
             if records.len() == MAX_RECORDS {
