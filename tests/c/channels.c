@@ -342,6 +342,27 @@ BUFFER_CASE(arming_over_an_unpolled_completion_gives_an_event) {
     CHECK(!readable(b->channel->fd, 0));
 }
 
+/* perftest's -e takes an event, arms, and polls once. It mistakes a second event for a completion. */
+BUFFER_CASE(arming_before_the_poll_reports_only_later_completions) {
+    PAIR(a, b, .with_channel = true);
+    OK(ibv_req_notify_cq(b->recv_cq, 0));
+    for (int round = 0; round < 6; round++) {
+        int count = 1 + round % 2;
+        for (int id = 0; id < count; id++) {
+            RECEIVE(b, id, 8);
+            COMPLETE(a, work(a, id, IBV_WR_SEND, 8));
+        }
+        OK(take_notice(b));
+        OK(ibv_req_notify_cq(b->recv_cq, 0));
+        if (count == 2)
+            OK(take_notice(b));
+        CHECK(!readable(b->channel->fd, 0));
+        for (int id = 0; id < count; id++)
+            EXPECT_OK(b->recv_cq, id);
+        OK(ibv_req_notify_cq(b->recv_cq, 0));
+    }
+}
+
 CASE(each_channel_is_one_plain_descriptor) {
     struct ibv_context *context = open_device(FIRST);
     int outer = epoll_create1(0), inner = epoll_create1(0), before = count_descriptors();

@@ -21,7 +21,7 @@ const PINGPONGS: [&str; 12] = [
     "ibv_rc_pingpong -c -n 200 -t",
 ];
 
-const PERFTESTS: [&str; 12] = [
+const PERFTESTS: [&str; 14] = [
     "ib_send_lat",
     "ib_send_lat -c UD",
     "ib_send_bw --use-srq",
@@ -32,7 +32,9 @@ const PERFTESTS: [&str; 12] = [
     "ib_write_bw -c XRC",
     "ib_send_lat -c XRC",
     "ib_read_bw",
+    "ib_read_lat -e",
     "ib_atomic_lat",
+    "ib_atomic_lat -e",
     "ib_atomic_bw -A CMP_AND_SWAP",
 ];
 

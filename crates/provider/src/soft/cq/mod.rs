@@ -67,6 +67,8 @@ struct Poller {
     /// Caches the lkey of the latest receive buffer that a payload was scattered to.
     lkeys: KeyCache,
     empty_polls: u32,
+    /// How many events the CQ had raised when it was last polled.
+    events_at_poll: u32,
     is_destroyed: bool,
 }
 
@@ -115,6 +117,7 @@ impl SoftCq {
             flushed: FxHashSet::default(),
             lkeys: KeyCache::default(),
             empty_polls: 0,
+            events_at_poll: 0,
             is_destroyed: false,
         };
         Ok(Self {
@@ -174,11 +177,13 @@ impl SoftCq {
         }
     }
 
-    /// A completion that has not been polled, and that would raise an event.
-    fn unpolled(&self, solicited_only: bool) -> Option<Completion> {
-        let Poller { reader, spilled, is_destroyed, .. } = &mut *self.poller.lock();
+    /// A completion that has not been polled, and that would raise an event. If an event has come since
+    /// the last poll, the oldest completion is the one that it told of, and raises no second one.
+    fn unreported(&self, solicited_only: bool) -> Option<Completion> {
+        let Poller { reader, spilled, events_at_poll, is_destroyed, .. } = &mut *self.poller.lock();
+        let reported = self.shared.events_beyond(*events_at_poll).min(1);
         let all = spilled.iter().map(|polled| polled.entry).chain(reader.unread());
-        (all.take_while(|_| !*is_destroyed).map(|entry| entry.completion))
+        (all.take_while(|_| !*is_destroyed).skip(reported as usize).map(|entry| entry.completion))
             .find(|completion| !solicited_only || completion.is_solicited())
     }
 
@@ -212,10 +217,14 @@ impl SoftCq {
             flushed,
             lkeys,
             empty_polls,
+            events_at_poll,
             is_destroyed,
         } = &mut *guard;
         if *is_destroyed {
             return Err(Error::closed("completion queue"));
+        }
+        if self.channel.is_some() {
+            *events_at_poll = self.shared.events_beyond(0);
         }
         while count < most {
             if !spilled.is_empty() {
@@ -416,15 +425,15 @@ impl Cq for SoftCq {
 
     fn arm(&self, solicited_only: bool) {
         self.shared.arm(solicited_only, 0);
-        // ConnectX is told the consumer's index with the arming, and fires for what lies beyond it
-        // (`mlx5_arm_cq`). The specification promises no such event, and Soft-RoCE raises none.
+        // ConnectX fires for what lies beyond both the consumer's index (`mlx5_arm_cq`) and the CQ's
+        // `last_notified_index`. The specification promises no such event, and Soft-RoCE raises none.
         let Some(channel) = &self.channel else { return };
         if self.context.profile.habits.arming_raises_event {
-            if self.unpolled(solicited_only).is_some() && self.shared.fire_now() {
+            if self.unreported(solicited_only).is_some() && self.shared.fire_now() {
                 channel.shared.announce(self.handle);
             }
         } else if self.strict.is_some()
-            && let Some(waiting) = self.unpolled(solicited_only)
+            && let Some(waiting) = self.unreported(solicited_only)
         {
             self.note_rule(Rule::SilentArming, &waiting);
         }

@@ -134,7 +134,7 @@ impl SoftCq {
             // On an adapter, a poll is short because the rest came just after it. Those raise their
             // event, on which programs that arm and then poll until a short batch rely.
             Rest::Withheld => {
-                self.shared.is_armed_for(self.unpolled(true).is_some()) && self.shared.fire_now()
+                self.shared.is_armed_for(self.unreported(true).is_some()) && self.shared.fire_now()
             }
             // So it goes when a completion comes between the arming and the poll.
             Rest::Nothing => {
