@@ -67,10 +67,13 @@ pub struct LinkLimits {
 }
 
 impl LinkLimits {
-    const fn softib(gid_tbl_len: u16, pkeys: u16) -> Self {
-        let max_vl_num = ceilings::VL_NUM;
-        Self { gid_tbl_len, pkey_tbl_len: pkeys, max_pkeys: pkeys, max_vl_num, _padding: 0 }
-    }
+    const SOFTIB: Self = Self {
+        gid_tbl_len: 16,
+        pkey_tbl_len: 32,
+        max_pkeys: 32,
+        max_vl_num: ceilings::VL_NUM,
+        _padding: 0,
+    };
 }
 
 impl Limits {
@@ -110,8 +113,8 @@ impl Limits {
         // About a quarter of a second, as on ConnectX: the daemon may have to wait for a core.
         local_ca_ack_delay: 16,
         max_mtu: Mtu::B4096,
-        infiniband: LinkLimits::softib(1, 32),
-        ethernet: LinkLimits::softib(16, 32),
+        infiniband: LinkLimits::SOFTIB,
+        ethernet: LinkLimits::SOFTIB,
     };
 
     pub fn on(&self, link_layer: LinkLayer) -> &LinkLimits {
