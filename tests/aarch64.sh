@@ -19,6 +19,12 @@ pair() {
 check softib doctor
 pair 'ibv_rc_pingpong -c -d softib0' 'ibv_rc_pingpong -c -d softib1 127.0.0.1'
 pair 'rping -s -C 10 -V' 'rping -c -C 10 -V -a 127.1.0.1'
+if grep -q 'KernelPageSize: *64 kB' /proc/self/smaps; then
+    check softib run --private --hosts 2 -- bash -c \
+        "ssh host1 rping -s -C 5 -V & sleep $((2 * SETTLE)); rping -c -C 5 -V -a host1-ib0 && wait \$!"
+else
+    echo "--hosts is left out: Debian's kernels have veth only as a module"
+fi
 for program in /tests/*; do
     [[ $program =~ ${ONLY:-.} ]] || continue
     for case in $("$program" --list); do check "$program" "$case"; done

@@ -104,8 +104,10 @@ __attribute__((format(printf, 1, 2))) void note(const char *format, ...);
 
 /* How long anything that should happen may take on a busy machine. */
 #define PATIENCE_SECONDS 10
-/* How long a whole case may take. */
+/* How long a whole case may take. An emulated processor gets longer. */
+#ifndef HANG_SECONDS
 #define HANG_SECONDS 30
+#endif
 
 #define AWAIT(condition)                                                                           \
     for (double since_ = now(); !(condition);)                                                     \
