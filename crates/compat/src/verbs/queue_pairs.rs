@@ -120,10 +120,11 @@ fn blocks_own_multicast(service: Service, flags: u32) -> Result<bool> {
 /// Creates a QP, and stores the capacity that was granted in `setup`.
 fn create(pd: Object<Pd>, setup: &mut ibv_qp_init_attr, extras: Extras) -> Result<Object<Qp>> {
     let service = service(setup.qp_type)?;
-    let domain = pd.looked_up()?;
-    let profile = domain.c.context.get()?.profile();
+    let profile = pd.get()?.c.context.get()?.profile();
     let builder =
         extras.operations.map(|flags| WorkBuilder::new(profile, service, flags)).transpose()?;
+    // A provider refuses operations before the kernel has seen any handle.
+    let domain = pd.looked_up()?;
     if service == Service::Xrc {
         (setup.srq, setup.cap.max_recv_wr, setup.cap.max_recv_sge) = (Object::NULL, 0, 0);
     }
