@@ -42,10 +42,17 @@ fn memcheck_finds_nothing_in_a_sample_of_the_cases() {
         "rc_queue_pairs_take_receives_in_order.plain",
         "ud_queue_pairs_take_receives_in_order.pages",
     ];
-    for (name, cases) in [("adoption", adoption), ("srq", srq)] {
-        let program = compile("", name, sandbox.path());
+    let samples: [(_, _, &[_]); 4] = [
+        ("", "adoption", &adoption),
+        ("", "srq", &srq),
+        ("cm", "events", &["several_threads_serve_one_channel"]),
+        ("cm", "rsocket_connections", &["each_end_knows_both_addresses"]),
+    ];
+    for (folder, name, cases) in samples {
+        let program = compile(folder, name, sandbox.path());
         for case in cases {
-            let words = ["valgrind", "--quiet", "--error-exitcode=99", &program, case];
+            let valgrind = ["valgrind", "--quiet", "--error-exitcode=99", "--fair-sched=yes"];
+            let words = [&valgrind[..], &[&program, case]].concat();
             run_case(&sandbox, &mut sandbox.run(&[], &words));
         }
     }

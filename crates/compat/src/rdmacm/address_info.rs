@@ -8,7 +8,7 @@ use softib_provider::{Error, Result, lock};
 use softib_wire::Pkey;
 
 use super::abi::{RC, UD, rdma_addrinfo};
-use super::ids::{Id, port_space};
+use super::ids::{Held, Id, port_space};
 use super::socket_addresses::{AF_IB, RawAddress, Storage};
 use crate::entry::{Object, Out, Text, Value, free, given, malloc_copy};
 
@@ -160,7 +160,7 @@ entry! {
         if hints.is_some_and(|hints| hints.ai_flags & BY_ADMINISTRATOR != 0) {
             return Err(Error::unsupported("resolving a service through the subnet administrator"));
         }
-        let id = id.get()?;
+        let id = Held::new(id)?;
         let resolved = resolve(node, service, hints)?;
         lock(&id.state).resolved = resolved.ok();
         match resolved {

@@ -10,7 +10,7 @@ use softib_wire::mad::cm::reason;
 
 use super::abi::rdma_conn_param;
 use super::events::{Channel, Event, rdma_ack_cm_event, take_settled};
-use super::ids::{self, Id};
+use super::ids::{self, Held, Id};
 use super::queue_pairs;
 use crate::entry::{List, Object, Out, Value, fail};
 use crate::waiting::attempt;
@@ -62,14 +62,14 @@ fn reject(id: Object<Id>, reason: u16, data: List<u8>, len: u8) -> Result<Value>
 
 entry! {
     control fn rdma_connect(id: Object<Id>, parameters: Option<&rdma_conn_param>) -> Value {
-        let id = id.get()?;
+        let id = &*Held::new(id)?;
         let (terms, data) = read(id, parameters, [MOST; 2])?;
         id.inner.connect(terms, Patience::default(), false, &data)?;
         id.finish()
     }
 
     control fn rdma_accept(id: Object<Id>, parameters: Option<&rdma_conn_param>) -> Value {
-        let id = id.get()?;
+        let id = &*Held::new(id)?;
         let requested = lock(&id.state).requested;
         let (terms, data) = read(id, parameters, [requested.initiator_depth, requested.responder_depth])?;
         let accepted = id.inner.accept(terms, &data);
@@ -114,7 +114,7 @@ entry! {
     }
 
     control fn rdma_disconnect(id: Object<Id>) -> Value {
-        let id = id.get()?;
+        let id = &*Held::new(id)?;
         id.flush_foreign_queue_pair()?;
         let outcome = id.inner.disconnect(&[]);
         id.show_state(State::Error);

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::{Arc, Mutex};
 
 use softib_provider::cm::{
@@ -34,6 +34,8 @@ pub struct Id {
     /// How many events the library has claimed this id for. The id is freed only once as many are
     /// acknowledged.
     claims: AtomicU32,
+    /// The program until it destroys the id, and each [`Held`]. The last of them frees it.
+    holders: AtomicU32,
     pub acknowledged: Acknowledgements,
     path: Cell<ibv_sa_path_rec>,
     pub state: Mutex<IdState>,
@@ -52,6 +54,33 @@ pub struct IdState {
     pub template: Option<ibv_qp_init_attr>,
     pub groups: Vec<Membership>,
     pub resolved: Option<Resolved>,
+}
+
+/// An id, for a call that leads to an event. Another thread may take that event, and destroy the id,
+/// before the call has returned.
+pub struct Held(Object<Id>);
+
+impl Held {
+    pub fn new(id: Object<Id>) -> Result<Self> {
+        id.get()?.holders.fetch_add(1, Relaxed);
+        Ok(Self(id))
+    }
+}
+
+impl std::ops::Deref for Held {
+    type Target = Id;
+
+    fn deref(&self) -> &Id {
+        self.0.optional().expect("a null id is never held")
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        if self.holders.fetch_sub(1, AcqRel) == 1 {
+            _ = self.0.destroy(|_| Ok(()));
+        }
+    }
 }
 
 /// The tokens of all ids, by handle.
@@ -106,6 +135,7 @@ pub fn wrap(
             inner,
             space,
             claims: AtomicU32::new(0),
+            holders: AtomicU32::new(1),
             acknowledged: Default::default(),
             path: Cell::default(),
             state: Mutex::default(),
@@ -280,24 +310,23 @@ pub fn path_records(paths: &[u8]) -> Result<Vec<PathRecord>> {
     Ok(records.collect())
 }
 
-pub fn destroy(id: Object<Id>) -> Result<Value> {
-    let token = id.token();
-    id.destroy(|id| {
-        id.drop_event();
-        // The daemon's count includes events that are still on their way to a thread.
-        id.await_acknowledgements(id.inner.destroy()?);
-        // A later daemon may have given the handle to another id.
-        if let Entry::Occupied(entry) = lock(&IDS).entry(id.inner.handle())
-            && *entry.get() == token
-        {
-            entry.remove();
-        }
-        // A daemon that has ended gives no count.
-        id.await_acknowledgements(id.claims.load(Relaxed));
-        let is_synchronous = lock(&id.state).is_synchronous;
-        is_synchronous.then(|| rdma_destroy_event_channel(id.c.channel.get()));
-        Ok(())
-    })?;
+pub fn destroy(object: Object<Id>) -> Result<Value> {
+    let id = object.get()?;
+    id.drop_event();
+    // The daemon's count includes events that are still on their way to a thread.
+    id.await_acknowledgements(id.inner.destroy()?);
+    // A later daemon may have given the handle to another id.
+    if let Entry::Occupied(entry) = lock(&IDS).entry(id.inner.handle())
+        && *entry.get() == object.token()
+    {
+        entry.remove();
+    }
+    // A daemon that has ended gives no count.
+    id.await_acknowledgements(id.claims.load(Relaxed));
+    let is_synchronous = lock(&id.state).is_synchronous;
+    is_synchronous.then(|| rdma_destroy_event_channel(id.c.channel.get()));
+    // This is the program's own hold.
+    drop(Held(object));
     Ok(Value(0))
 }
 
@@ -341,11 +370,11 @@ entry! {
     }
 
     control fn rdma_resolve_addr(id: Object<Id>, source: RawAddress, destination: RawAddress, timeout_ms: c_int) -> Value {
-        id.get()?.resolve_address(source, destination, timeout_ms)
+        Held::new(id)?.resolve_address(source, destination, timeout_ms)
     }
 
     control fn rdma_resolve_route(id: Object<Id>, timeout_ms: c_int) -> Value {
-        id.get()?.resolve_route(timeout_ms)
+        Held::new(id)?.resolve_route(timeout_ms)
     }
 
     data fn rdma_get_src_port(id: Object<Id>) -> u64 {

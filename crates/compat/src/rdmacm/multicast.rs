@@ -9,7 +9,7 @@ use softib_provider::{Errno, Error, Result, lock};
 use softib_transport::Address;
 
 use super::abi::rdma_cm_join_mc_attr_ex;
-use super::ids::Id;
+use super::ids::{Held, Id};
 use super::socket_addresses::RawAddress;
 use crate::entry::{Object, Value, given};
 
@@ -80,14 +80,14 @@ impl Id {
 
 entry! {
     control fn rdma_join_multicast(id: Object<Id>, group: RawAddress, context: *mut c_void) -> Value {
-        id.get()?.join(group, false, context)
+        Held::new(id)?.join(group, false, context)
     }
 
     control fn rdma_join_multicast_ex(id: Object<Id>, request: Option<&rdma_cm_join_mc_attr_ex>, context: *mut c_void) -> Value {
         const ADDRESS_AND_FLAGS: u32 = 3;
         match *given(request)? {
             rdma_cm_join_mc_attr_ex { comp_mask: ADDRESS_AND_FLAGS, join_flags: flags @ (0 | 1), addr } => {
-                id.get()?.join(addr, flags == 1, context)
+                Held::new(id)?.join(addr, flags == 1, context)
             }
             rdma_cm_join_mc_attr_ex { comp_mask: ..=ADDRESS_AND_FLAGS, .. } => Err(Error::invalid("a join needs an address and known flags")),
             _ => Err(Error::unsupported("these options of a join")),

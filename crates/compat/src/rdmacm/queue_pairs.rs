@@ -37,6 +37,8 @@ impl Id {
 
     /// Shows in `ibv_qp.state` a transition that the daemon has made.
     pub fn show_state(&self, state: State) {
+        // The lock keeps another thread's `rdma_destroy_qp` from freeing the QP meanwhile.
+        let _state = lock(&self.state);
         if let Some(queue_pair) = self.c.qp.get().optional() {
             queue_pair.c.qp_base.state.store(state as u32, Relaxed);
         }
@@ -266,8 +268,11 @@ entry! {
     control fn rdma_destroy_qp(id: Object<Id>) -> () {
         let id = id.get()?;
         id.detach_all();
-        id.c.qp.take().unless_null(ibv_destroy_qp);
-        lock(&id.state).managed = 0;
+        let mut state = lock(&id.state);
+        let queue_pair = id.c.qp.take();
+        state.managed = 0;
+        drop(state);
+        queue_pair.unless_null(ibv_destroy_qp);
         id.destroy_own_queues();
         Ok(())
     }
