@@ -56,6 +56,18 @@ static struct datagram with_key(int method, uint64_t key, const uint8_t *info) {
     return made;
 }
 
+/* A violation starts the lease. But one each second raises a trap, and the SM's answer to that has the
+ * key, which stops the lease again. So it takes two violations in a row, and then silence. */
+static bool is_let_in_after_the_lease(struct agent agent, struct datagram request) {
+    int outcome = 0;
+    for (int attempt = 0; attempt < 3; attempt++) {
+        usleep(attempt == 2 ? 1100 * 1000 : 0);
+        post(agent, request, 50, 0);
+        outcome = umad_status(take(agent).umad);
+    }
+    return outcome == 0;
+}
+
 CASE(an_m_key_protects_at_three_levels_until_its_lease_ends) {
     uint8_t *info = port_settings(TO_D, 1);
     put(info, 0, 8, 77);
@@ -74,7 +86,7 @@ CASE(an_m_key_protects_at_three_levels_until_its_lease_ends) {
     put(info, 26, 2, 1);
     OK(status(ask_from_a(with_key(UMAD_METHOD_SET, 77, info))));
     struct agent agent = open_agent(A, UMAD_CLASS_SUBN_DIRECTED_ROUTE, 0);
-    AWAIT((post(agent, with_key(UMAD_METHOD_GET, 0, info), 50, 0), !umad_status(take(agent).umad)));
+    AWAIT(is_let_in_after_the_lease(agent, with_key(UMAD_METHOD_GET, 0, info)));
 }
 
 CASE(changes_to_a_port_are_events_on_its_adapter_alone) {
