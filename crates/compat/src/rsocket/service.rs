@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::OnceLock;
 
-use rustix::event::{Timespec, epoll};
+use rustix::event::epoll;
 use softib_provider::{Error, ForkLocal, Result};
 
 static SET: ForkLocal<OnceLock<OwnedFd>> = ForkLocal::new();
@@ -17,11 +17,13 @@ pub fn descriptor() -> Option<BorrowedFd<'static>> {
 /// The numbers of some sockets that need service.
 pub fn due() -> Vec<RawFd> {
     let Some(set) = descriptor() else { return Vec::new() };
-    let mut room = [const { std::mem::MaybeUninit::uninit() }; 64];
-    match epoll::wait(set, &mut room, Some(&Timespec::default())) {
-        Ok((events, _)) => events.iter().map(|event| event.data.u64() as RawFd).collect(),
-        Err(_) => Vec::new(),
-    }
+    let mut room = [libc::epoll_event { events: 0, u64: 0 }; 64];
+    let (set, start, len) = (set.as_raw_fd(), room.as_mut_ptr(), room.len());
+    // The C library's call is a cancellation point, and rustix leaves the last argument unset, which
+    // valgrind reports.
+    // SAFETY: the kernel stores at most `len` events, and is given no signal mask.
+    let count = unsafe { libc::syscall(libc::SYS_epoll_pwait, set, start, len, 0, 0usize, 0usize) };
+    room[..count.max(0) as usize].iter().map(|event| event.u64 as RawFd).collect()
 }
 
 /// A descriptor that is in the set for as long as it lives.
