@@ -18,7 +18,6 @@ const LISTENERS: usize = 3;
 #[derive(Debug)]
 struct Holdings {
     descriptors: usize,
-    shared_mappings: usize,
     kib: u64,
 }
 
@@ -32,10 +31,13 @@ impl Holdings {
                 && targets().filter(|target| target.to_string_lossy().contains("socket:")).count()
                     <= LISTENERS
         });
-        let maps = fs::read_to_string(format!("/proc/{daemon}/maps")).unwrap();
+        // Another thread gives the programs' memory back, a little later.
+        eventually("the daemon maps nothing but its table of keys", || {
+            let maps = fs::read_to_string(format!("/proc/{daemon}/maps")).unwrap();
+            maps.matches("/memfd:softib (").count() == 1
+        });
         Self {
             descriptors: descriptors().count(),
-            shared_mappings: maps.matches("/memfd:softib (").count(),
             kib: process_figure(daemon, "RssAnon") + process_figure(daemon, "RssShmem"),
         }
     }
@@ -57,10 +59,7 @@ fn kills_stops_and_flaps_harm_no_byte_and_leave_nothing() {
     let warm = storm("3");
     let after = storm(&env::var(KILLS).unwrap_or("40".into()));
     println!("The daemon before: {warm:?}\nand after: {after:?}");
-    assert_eq!(
-        (after.descriptors, after.shared_mappings),
-        (warm.descriptors, warm.shared_mappings)
-    );
+    eventually("no descriptor is left", || Holdings::of(daemon).descriptors <= warm.descriptors);
     assert!(after.kib <= warm.kib + SLACK_KIB);
     let status = sandbox.status();
     assert!(status.direct_messages > 0 && status.engine_packets > 0);
